@@ -1,0 +1,170 @@
+"""Recordings of any common format, as mono float32 at one rate."""
+
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from statistics import median_low
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thmm_ext._extras import require
+
+StrPath = str | os.PathLike[str]
+Samples = NDArray[np.float32]
+
+MAX_HOURS = 6
+MAX_RATE = 768_000
+# Full scale is 1, but some programs store integer values as floats. Far past those, power overflows float32.
+MAX_AMPLITUDE = 2.0**32
+
+_BLOCK = 1 << 16
+_OPTIONS = {
+    # Playlists (HLS, concat) are formats too: leaving them out keeps FFmpeg to the one file it was given.
+    "format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,nistsphere,aiff,au,caf,matroska",
+    "protocol_whitelist": "file",
+    "max_size": str(_BLOCK),  # WAV packets, which are tiny by default
+}
+
+
+class Audio(NamedTuple):
+    samples: Samples  # (n,), full scale 1
+    sample_rate: int
+    file_rate: int  # the rate at which the file is stored, in which .phn files count
+
+
+def read_audio(path: StrPath, sample_rate: int | None = None) -> Audio:
+    """Decode a local file, average its channels and resample it (by default it keeps its own rate)."""
+    av = require("av", "speech")
+    with _open(path) as stream:
+        file_rate = stream.rate
+        sample_rate = sample_rate or file_rate
+        # An MP3's duration may be a poor guess from its first frame, so only decoding can refuse one.
+        if stream.duration and stream.codec_context.name.startswith(("flac", "vorbis", "opus", "aac")):
+            _check_length(path, stream.duration * stream.time_base)
+        buffer = bytearray()  # grows in place, where joining a list of blocks would double the memory
+        seconds = 0.0
+        for rate, blocks in groupby(_decode(stream), key=lambda block: block.rate):
+            resampler = av.AudioResampler("flt", "mono", sample_rate)
+            for block in blocks:
+                seconds += block.samples / rate
+                _check_length(path, seconds)
+                mono = _mix(block)
+                check_amplitude(mono, path)
+                if rate == sample_rate:
+                    buffer += mono.data
+                    continue
+                frame = av.AudioFrame.from_ndarray(mono[None], "flt", "mono")
+                frame.rate = rate
+                buffer += _as_bytes(resampler.resample(frame))
+            buffer += _as_bytes(resampler.resample(None))
+    if not seconds:
+        raise ValueError(f"{path}: the recording is empty. Replace it or leave it out.")
+    return Audio(np.frombuffer(buffer, np.float32), sample_rate, file_rate)
+
+
+def choose_sample_rate(paths: Sequence[StrPath], classes: Sequence[Hashable] | None = None) -> int:
+    """Pick the rate at which to analyse a corpus, from an even sample of its files.
+
+    It is the highest rate, up to 16 kHz, that nine files in ten reach and that every class's median file
+    reaches. Bandwidth then cannot give a class away, and one odd file does not drag the rest down.
+    """
+    if not len(paths):
+        raise ValueError("There are no recordings to choose a sample rate from.")
+    groups = defaultdict(list)
+    for path, name in zip(paths, [None] * len(paths) if classes is None else classes, strict=True):
+        groups[name].append(path)
+    quota = max(3, 60 // len(groups))
+    rates = [
+        [_file_rate(group[i]) for i in np.linspace(0, len(group) - 1, min(quota, len(group)), dtype=int)]
+        for group in groups.values()
+    ]
+    pooled = sorted(rate for group in rates for rate in group)
+    common = pooled[max(1, len(pooled) // 10) if len(pooled) > 2 else 0]
+    # Below telephone bandwidth too much of speech is lost to be worth matching.
+    return min(16_000, max(8_000, min(common, *map(median_low, rates))))
+
+
+def to_float(samples: NDArray[Any]) -> Samples:
+    """Bring samples of any number type to float32, with the full scale of an integer type at 1."""
+    if samples.dtype.kind not in "iu":
+        with np.errstate(over="ignore", invalid="ignore"):  # left for check_amplitude to report
+            return samples.astype(np.float32, copy=False)
+    scaled = samples.astype(np.float32)
+    scaled *= 2.0 ** (1 - 8 * samples.itemsize)
+    return scaled - 1 if samples.dtype.kind == "u" else scaled
+
+
+def check_amplitude(samples: Samples, name: StrPath) -> None:
+    if not -MAX_AMPLITUDE <= samples.min() <= samples.max() <= MAX_AMPLITUDE:
+        raise ValueError(f"{name}: some samples are NaN, infinite or huge. Export it again or leave it out.")
+
+
+def _check_length(path: StrPath, seconds: float) -> None:
+    if seconds > MAX_HOURS * 3600:
+        raise ValueError(f"{path}: the recording is longer than {MAX_HOURS} hours. Cut it into parts.")
+
+
+def _file_rate(path: StrPath) -> int:
+    with _open(path) as stream:
+        return int(stream.rate)
+
+
+@contextmanager
+def _open(path: StrPath) -> Iterator[Any]:
+    """Give the file's first audio stream, and turn FFmpeg's errors into one line that names the file."""
+    av = require("av", "speech")
+    if not os.path.isfile(path):
+        raise ValueError(f"{path}: there is no such file. Give the path of a recording.")
+    if not os.path.getsize(path):
+        raise ValueError(f"{path}: the file is empty. Replace it or leave it out.")
+    try:
+        # The prefix stops a name such as "http:x.wav" from being read as a protocol.
+        name = f"file:{Path(path).absolute()}"
+        with av.open(name, container_options=_OPTIONS, metadata_errors="replace") as container:
+            streams = container.streams.audio
+            if not streams or streams[0].codec_context is None or not 0 < streams[0].rate <= MAX_RATE:
+                raise ValueError(f"{path}: the file holds no audio that can be decoded. Convert it to WAV.")
+            yield streams[0]
+    except av.FFmpegError as error:
+        raise ValueError(
+            f"{path}: cannot be read as audio ({error.strerror}). "
+            "Give an undamaged WAV, FLAC, Ogg, MP3, M4A or SPHERE file, or leave it out."
+        ) from None
+
+
+def _decode(stream: Any) -> Iterator[Any]:
+    """Gather the decoder's small frames into blocks, so that numpy is called once for many of them."""
+    av = require("av", "speech")
+    queue = av.AudioFifo()
+    for frame in stream.container.decode(stream):
+        frame.pts = None  # the queue refuses the small jumps that timestamps have
+        try:
+            queue.write(frame)
+        except ValueError:  # the rate or the channels changed, as in files joined end to end
+            if queue.samples:
+                yield queue.read()
+            queue = av.AudioFifo()
+            queue.write(frame)
+        if queue.samples >= _BLOCK:
+            yield queue.read()
+    if queue.samples:
+        yield queue.read()
+
+
+def _mix(block: Any) -> Samples:
+    """Average the channels. FFmpeg's own downmix changes the level and needs to know the speaker layout."""
+    n_channels = block.layout.nb_channels
+    if block.format.is_planar and n_channels > 1:
+        (block,) = require("av", "speech").AudioResampler(block.format.packed).resample(block)
+    samples = to_float(block.to_ndarray()).reshape(-1, n_channels)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return samples[:, 0] if n_channels == 1 else np.einsum("nc->n", samples) / np.float32(n_channels)
+
+
+def _as_bytes(frames: list[Any]) -> bytes:
+    return b"".join(frame.to_ndarray().tobytes() for frame in frames)

@@ -1,0 +1,130 @@
+"""Finding a corpus's recordings and its splits, and corpora with one folder a class."""
+
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from thmm_ext.speech import timit
+from thmm_ext.speech.audio import StrPath
+
+AUDIO_SUFFIXES = frozenset(
+    ".wav .wave .w64 .flac .ogg .oga .opus .mp3 .m4a .mp4 .aac .sph .nist .wv1 .aif .aiff .aifc .au .caf "
+    ".webm".split()
+)
+_SPLIT_FOLDERS = {
+    "train": ("train", "training", "enroll"),
+    "dev": ("dev", "val", "valid", "validation"),
+    "test": ("test", "testing", "verify"),
+}
+_SPLIT_NAMES = {folder: split for split, folders in _SPLIT_FOLDERS.items() for folder in folders}
+_RUSSIAN_SPLITS = {"train": slice(500), "dev": slice(500, 560), "test": slice(560, 620)}
+
+
+def class_corpus(root: StrPath, split: str | None = None) -> tuple[list[Path], list[str]]:
+    """List the recordings of a corpus that has one folder a class, and the class of each.
+
+    The classes are the folders directly in `root`, or in its `split` folder; audio may lie at any depth in
+    them. In TIMIT and YOHO the classes are the speakers.
+    """
+    folder, paths = recordings(root, split)
+    if timit.is_timit(paths):
+        return paths, [path.parent.name.lower() for path in paths]
+    inside = [path for path in paths if path.parent != folder]
+    if not inside:
+        raise ValueError(
+            f"{folder}: the recordings are not in class folders. Make one folder for each class."
+        )
+    if len(inside) < len(paths):
+        loose = next(path for path in paths if path.parent == folder)
+        warnings.warn(
+            f"Left out {len(paths) - len(inside)} recording(s) in no class folder, such as {loose}.",
+            stacklevel=2,
+        )
+    return inside, [normalized(path.parts[len(folder.parts)]) for path in inside]
+
+
+def splits(root: StrPath) -> list[str]:
+    """The names that `split` may take for this corpus. None, if it is not divided."""
+    return list(_divide(Path(root), find_audio(root)))
+
+
+def recordings(root: StrPath, split: str | None = None) -> tuple[Path, list[Path]]:
+    """The folder that holds a split, and its recordings in name order."""
+    root = Path(root)
+    paths = find_audio(root)
+    parts = _divide(root, paths)
+    if split is None:
+        if timit.is_timit(paths) and ("train" in parts) != ("full-test" in parts):
+            split = "train" if "train" in parts else "test"  # TIMIT's TRAIN or TEST folder was given
+        elif len(parts) > 1:
+            raise ValueError(
+                f"{root}: this corpus is divided into {', '.join(parts)}. Name one split or give its folder."
+            )
+        else:
+            return root, paths
+    name = _SPLIT_NAMES.get(split.lower(), split.lower())
+    if name not in parts:
+        way_out = f"Choose from {', '.join(parts)}." if parts else "It is not divided, so name no split."
+        raise ValueError(f"{root}: this corpus has no {split!r} split. {way_out}")
+    return parts[name]
+
+
+def find_audio(root: StrPath) -> list[Path]:
+    """Every recording under `root`, in name order."""
+    if not os.path.isdir(root):
+        raise ValueError(f"{root}: there is no such folder. Give the folder that holds the recordings.")
+    paths = [path for path in walk(Path(root)) if path.suffix.lower() in AUDIO_SUFFIXES]
+    if not paths:
+        raise ValueError(
+            f"{root}: found no recordings. Give a folder of WAV, FLAC, Ogg, MP3, M4A or SPHERE files."
+        )
+    return paths
+
+
+def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Every file under `folder` in name order, through links, without what file managers leave behind."""
+    real = folder.resolve()
+    if real in above:
+        return
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: normalized(entry.name))
+    except OSError as error:
+        raise ValueError(
+            f"{folder}: cannot list this folder ({error.strerror}). Check its permissions."
+        ) from None
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN"):
+            continue
+        if entry.is_dir():
+            yield from walk(folder / entry.name, above | {real})
+        else:
+            yield folder / entry.name
+
+
+def normalized(text: str) -> str:
+    """One spelling for text that looks the same: macOS decomposes the accents that others compose."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _divide(root: Path, paths: list[Path]) -> dict[str, tuple[Path, list[Path]]]:
+    if timit.is_timit(paths):
+        return {name: (root, part) for name, part in timit.divide(paths).items()}
+    if len(paths) == 620 and all(re.fullmatch(r"ru_0\d{3}\.wav", path.name) for path in paths):  # festvox-ru
+        return {name: (root, paths[part]) for name, part in _RUSSIAN_SPLITS.items()}
+    depth = len(root.parts)
+    folders: dict[str, list[Path]] = {}
+    for path in paths:
+        if len(path.parts) > depth + 1:
+            folders.setdefault(path.parts[depth], []).append(path)
+    parts = {
+        _SPLIT_NAMES[name.lower()]: (root / name, part)
+        for name, part in folders.items()
+        if name.lower() in _SPLIT_NAMES
+    }
+    # "train" beside "car" and "bus" is a class.
+    if len(parts) > 1 or len(parts) == len(folders):
+        return {name: parts[name] for name in _SPLIT_FOLDERS if name in parts}
+    return {}
