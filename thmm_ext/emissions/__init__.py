@@ -1,0 +1,1 @@
+"""Densities and their sufficient statistics, with fast paths for stock pomegranate distributions."""

@@ -1,0 +1,1 @@
+"""Packed batches, input checks, threads and recursions: the only caller of the kernels."""

@@ -1,0 +1,1 @@
+"""The sequence models, and the duration and label models that classifiers join to them."""

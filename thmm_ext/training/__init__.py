@@ -1,0 +1,1 @@
+"""The one EM loop, the data that it runs over, initialisation and update rules."""

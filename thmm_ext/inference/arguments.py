@@ -1,0 +1,33 @@
+"""Checks of the scalar arguments that models share."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def amount(name: str, value: Any, least: float = 0.0) -> float:
+    if not isinstance(value, Real) or not least <= float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number of at least {least:g}, not {value!r}.")
+    return float(value)
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+    return str(value)
+
+
+def generator(random_state: Any) -> np.random.Generator:
+    """A generator of its own for a seed or None; one that draws on the caller's for a generator."""
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(2**31)
+    return np.random.default_rng(random_state)

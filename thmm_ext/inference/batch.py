@@ -1,0 +1,117 @@
+"""Ragged sequences packed as frames and offsets."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+FloatArray: TypeAlias = NDArray[Any]  # float32 or float64, as the data is
+Float64Array: TypeAlias = NDArray[np.float64]
+IndexArray: TypeAlias = NDArray[np.int64]
+PerFrame: TypeAlias = torch.Tensor | list[torch.Tensor]
+
+CPU = torch.device("cpu")
+
+
+def offsets_of(lengths: Any) -> IndexArray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def spans(starts: IndexArray, lengths: IndexArray) -> IndexArray:
+    """The ranges from each start, of each length, joined."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+
+@dataclass(slots=True)
+class Batch:
+    """Checked sequences. Every method that takes `X` takes one of these without checking it again."""
+
+    frames: FloatArray  # (frames, features), C order; NaN marks a missing value
+    offsets: IndexArray  # (sequences + 1,)
+    weights: Float64Array | None = None  # (sequences,)
+    priors: Float64Array | None = None  # (frames, states)
+    before: FloatArray | None = None  # (sequences, depth, features): frames before each, latest first, or NaN
+    gaps: bool = False  # whether a value may be missing
+    largest: float = 0.0  # no value has a greater magnitude
+    stacked: bool = False  # whether the caller gave one 3-D array
+    device: torch.device = CPU
+    columns: tuple[str, ...] | None = None  # the names that DataFrames gave
+    numbers: IndexArray | None = None  # (sequences,): what errors call each, if not its position
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def n_features(self) -> int:
+        return self.frames.shape[1]
+
+    @property
+    def lengths(self) -> IndexArray:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def weighted_frames(self) -> float:
+        return float(len(self.frames) if self.weights is None else (self.weights * self.lengths).sum())
+
+    def frame_weights(self) -> Float64Array:
+        return np.ones(len(self.frames)) if self.weights is None else np.repeat(self.weights, self.lengths)
+
+    def positions(self) -> IndexArray:
+        """Each frame's place in its own sequence."""
+        return spans(np.zeros(len(self), np.int64), self.lengths)
+
+    def name(self, sequence: int) -> str:
+        return f"sequence {sequence if self.numbers is None else self.numbers[sequence]}"
+
+    def place(self, frame: int) -> str:
+        """Where a packed frame lies, in the caller's terms."""
+        sequence = int(np.searchsorted(self.offsets, frame, side="right")) - 1
+        return f"{self.name(sequence)}, frame {frame - self.offsets[sequence]}"
+
+    def take(self, sequences: IndexArray, longest: int | None = None) -> "Batch":
+        """Some of the sequences, each cut to at most `longest` frames."""
+        lengths = self.lengths[sequences] if longest is None else np.minimum(self.lengths[sequences], longest)
+        rows = spans(self.offsets[sequences], lengths)
+        return replace(
+            self,
+            frames=self.frames.take(rows, axis=0),
+            offsets=offsets_of(lengths),
+            weights=None if self.weights is None else self.weights[sequences],
+            priors=None if self.priors is None else self.priors[rows],
+            before=None if self.before is None else self.before[sequences],
+            numbers=np.asarray(sequences) if self.numbers is None else self.numbers[sequences],
+        )
+
+    def tensor(self, values: np.ndarray) -> torch.Tensor:
+        """A result on the device that the data came from."""
+        tensor = torch.from_numpy(values)
+        return tensor if self.device is CPU else tensor.to(self.device)
+
+    def unpack(self, values: np.ndarray) -> PerFrame:
+        """One value a packed frame, in the form that the caller gave the sequences."""
+        if self.stacked:
+            return self.tensor(values.reshape(len(self), -1, *values.shape[1:]))
+        return [self.tensor(values[start:stop]) for start, stop in pairwise(self.offsets.tolist())]
+
+
+def join(batches: list[Batch]) -> Batch:
+    """The sequences of several batches, in order, as one."""
+
+    def joined(field: str) -> Any:
+        parts = [getattr(batch, field) for batch in batches]
+        return None if parts[0] is None else np.concatenate(parts)
+
+    return replace(
+        batches[0],
+        offsets=offsets_of(joined("lengths")),
+        gaps=any(batch.gaps for batch in batches),
+        largest=max(batch.largest for batch in batches),
+        stacked=False,
+        **{field: joined(field) for field in ("frames", "weights", "priors", "before", "numbers")},
+    )
