@@ -1,7 +1,41 @@
 """Audio, features, label files and corpus layouts. Nothing here imports torch or scikit-learn."""
 
-from thmm_ext.speech.audio import Audio, choose_sample_rate, read_audio
+from thmm_ext.speech.audio import Audio, choose_sample_rate, read_audio, read_sample_rate
+from thmm_ext.speech.corpus import (
+    Recording,
+    Utterance,
+    load_utterance,
+    load_utterances,
+    pair_labels,
+    segment_corpus,
+)
+from thmm_ext.speech.ctm import read_ctm, write_ctm
 from thmm_ext.speech.features import FrontEnd
+from thmm_ext.speech.labels import read_labels, read_mlf
 from thmm_ext.speech.layouts import class_corpus, find_audio, splits
+from thmm_ext.speech.segments import Labels, Segment
+from thmm_ext.speech.textgrid import write_textgrid
 
-__all__ = ["Audio", "FrontEnd", "choose_sample_rate", "class_corpus", "find_audio", "read_audio", "splits"]
+__all__ = [
+    "Audio",
+    "FrontEnd",
+    "Labels",
+    "Recording",
+    "Segment",
+    "Utterance",
+    "choose_sample_rate",
+    "class_corpus",
+    "find_audio",
+    "load_utterance",
+    "load_utterances",
+    "pair_labels",
+    "read_audio",
+    "read_ctm",
+    "read_labels",
+    "read_mlf",
+    "read_sample_rate",
+    "segment_corpus",
+    "splits",
+    "write_ctm",
+    "write_textgrid",
+]

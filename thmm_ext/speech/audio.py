@@ -28,6 +28,7 @@ _OPTIONS = {
     "format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,nistsphere,aiff,au,caf,matroska",
     "protocol_whitelist": "file",
     "max_size": str(_BLOCK),  # WAV packets, which are tiny by default
+    "max_probe_packets": "1",  # or opening a WAV searches all of it for a hidden surround stream
 }
 
 
@@ -80,7 +81,10 @@ def choose_sample_rate(paths: Sequence[StrPath], classes: Sequence[Hashable] | N
         groups[name].append(path)
     quota = max(3, 60 // len(groups))
     rates = [
-        [_file_rate(group[i]) for i in np.linspace(0, len(group) - 1, min(quota, len(group)), dtype=int)]
+        [
+            read_sample_rate(group[i])
+            for i in np.linspace(0, len(group) - 1, min(quota, len(group)), dtype=int)
+        ]
         for group in groups.values()
     ]
     pooled = sorted(rate for group in rates for rate in group)
@@ -109,7 +113,8 @@ def _check_length(path: StrPath, seconds: float) -> None:
         raise ValueError(f"{path}: the recording is longer than {MAX_HOURS} hours. Cut it into parts.")
 
 
-def _file_rate(path: StrPath) -> int:
+def read_sample_rate(path: StrPath) -> int:
+    """The rate at which a file is stored."""
     with _open(path) as stream:
         return int(stream.rate)
 

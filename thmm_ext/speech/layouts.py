@@ -2,18 +2,16 @@
 
 import os
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from thmm_ext.speech import timit
 from thmm_ext.speech.audio import StrPath
+from thmm_ext.speech.segments import normalized
 
-AUDIO_SUFFIXES = frozenset(
-    ".wav .wave .w64 .flac .ogg .oga .opus .mp3 .m4a .mp4 .aac .sph .nist .wv1 .aif .aiff .aifc .au .caf "
-    ".webm".split()
-)
+_SUFFIXES = "wav wave w64 flac ogg oga opus mp3 m4a mp4 aac sph nist wv1 aif aiff aifc au caf webm"
+AUDIO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 _SPLIT_FOLDERS = {
     "train": ("train", "training", "enroll"),
     "dev": ("dev", "val", "valid", "validation"),
@@ -102,11 +100,6 @@ def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             yield from walk(folder / entry.name, above | {real})
         else:
             yield folder / entry.name
-
-
-def normalized(text: str) -> str:
-    """One spelling for text that looks the same: macOS decomposes the accents that others compose."""
-    return unicodedata.normalize("NFC", text)
 
 
 def _divide(root: Path, paths: list[Path]) -> dict[str, tuple[Path, list[Path]]]:

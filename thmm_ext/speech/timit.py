@@ -1,5 +1,7 @@
 """TIMIT's standard splits."""
 
+# ruff: noqa: SIM905  (as list literals the speakers would take a line each)
+
 import re
 from pathlib import Path
 

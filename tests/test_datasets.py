@@ -1,0 +1,25 @@
+import numpy as np
+
+from thmm_ext.datasets import japanese_vowels, russian_folder
+from thmm_ext.speech import FrontEnd, load_utterance, segment_corpus
+
+
+def test_japanese_vowels_is_as_published():
+    X_train, y_train, X_test, y_test = japanese_vowels()
+    assert np.bincount(y_train).tolist() == [0] + [30] * 9
+    assert len(X_test) == len(y_test) == 370
+    assert {x.shape[1] for x in X_train + X_test} == {12}
+    assert (min(map(len, X_test)), max(map(len, X_test))) == (7, 29)
+    assert X_train[0][0, :2].tolist() == [1.860936, -0.207383]
+
+
+def test_the_russian_labels_fit_their_audio():
+    train, test = (segment_corpus(russian_folder(), split) for split in ("train", "test"))
+    assert (len(train), len(test)) == (48, 12)
+    frames, bounds, labels = load_utterance(test[0], FrontEnd.phone())
+    energy, labels = np.array([frames[start:stop, 0].mean() for start, stop in bounds]), np.array(labels)
+    assert energy[labels == "aa"].min() > energy[labels == "pau"].max()
+
+
+def test_the_data_is_small():
+    assert sum(path.stat().st_size for path in russian_folder().parent.rglob("*")) < 3_000_000

@@ -1,0 +1,146 @@
+"""Finding the label file, or the entry of an MLF or CTM, that belongs to each recording."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from thmm_ext.speech.audio import read_sample_rate
+from thmm_ext.speech.ctm import ctm_name, read_ctm
+from thmm_ext.speech.labels import read_labels, read_mlf
+from thmm_ext.speech.layouts import AUDIO_SUFFIXES, walk
+from thmm_ext.speech.segments import Labels, normalized
+
+# The formats that we write come late, so that predictions saved in a corpus do not displace its labels.
+SUFFIXES = (".phn", ".lab", ".mlf", ".rec", ".textgrid", ".ctm", ".txt")
+_LABEL_FOLDERS = ("lab", "labs", "label", "labels", "phn", "textgrid", "textgrids", "alignments")
+
+Key = tuple[str, ...]
+
+
+class LabelIndex:
+    """The label files of a corpus, arranged so that a recording's are found in constant time."""
+
+    def __init__(self, root: Path, labels: Path | None, tier: str | int | None) -> None:
+        self._tier = tier
+        files = list(walk(root.resolve()))
+        self._root, self._resolved = root, root.resolve()
+        audio = [path for path in files if path.suffix.lower() in AUDIO_SUFFIXES]
+        audio_folders = {path.parent for path in audio}
+        # A shortened name that fits two recordings, in any split, identifies neither.
+        keys = set() if labels is not None else set(map(_key, audio))
+        uses = Counter(short for key in keys for short in {*_near(key), *_endings(key)})
+        self._shared = {short for short, count in uses.items() if count > 1}
+        if labels is not None:
+            if not labels.exists():
+                raise ValueError(f"{labels}: there is no such file or folder. Say where the labels are.")
+            files = list(walk(labels.resolve())) if labels.is_dir() else [labels.resolve()]
+        elif not any(path.suffix.lower() in SUFFIXES[:-1] for path in files):
+            files += _files_next_to(self._resolved)
+        self._beside: dict[tuple[str, Key], list[Path]] = defaultdict(list)
+        self._apart: dict[tuple[str, Key], list[Path]] = defaultdict(list)
+        self._masters: dict[str, list[Path]] = defaultdict(list)
+        self._entries: dict[str, dict[Key, list[Labels]]] = {}
+        self._given = labels is not None
+        for path in files:
+            suffix, key = path.suffix.lower(), _key(path.with_suffix(""))
+            if suffix in (".mlf", ".ctm"):
+                self._masters[suffix].append(path)
+            elif suffix in SUFFIXES:
+                self._beside[suffix, key].append(path)
+                # Among recordings, a label file is for its neighbour, never for a namesake in another folder.
+                if path.parent not in audio_folders:
+                    for variant in _endings(key) if self._given else _near(key):
+                        self._apart[suffix, variant].append(path)
+
+    def candidates(self, audio: Path) -> Iterator[Labels]:
+        """The recording's labels in each format that has some, in order of preference."""
+        key = _key(self._resolved / audio.relative_to(self._root))
+        for suffix in SUFFIXES:
+            if suffix in self._masters:
+                entries = self._master_entries(suffix)
+                name = next((end for end in _endings(key) if end in entries), ())
+                found = entries.get(name, [])
+                if name in self._shared:
+                    raise _unclaimed(audio, found[0].path)
+                if len(found) > 1:
+                    raise _ambiguous(
+                        audio, [f"{one.path}, line {min(one.lines, default=1)}" for one in found]
+                    )
+                yield from found
+            elif paths := self._files(audio, suffix, key):
+                exact = [path for path in paths if path.stem == audio.stem] or paths
+                if len(exact) > 1:
+                    raise _ambiguous(audio, [str(path) for path in exact])
+                yield read_labels(exact[0], read_sample_rate(audio) if suffix == ".phn" else None, self._tier)
+
+    def _files(self, audio: Path, suffix: str, key: Key) -> list[Path]:
+        if beside := self._beside.get((suffix, key)):
+            return beside
+        if self._given:
+            return next((found for end in _endings(key) if (found := self._apart.get((suffix, end)))), [])
+        names = {name for name in _near(key) if (suffix, name) in self._apart}
+        if names and names <= self._shared:
+            raise _unclaimed(audio, self._apart[suffix, min(names)][0])
+        return sorted({path for name in names - self._shared for path in self._apart[suffix, name]})
+
+    def _master_entries(self, suffix: str) -> dict[Key, list[Labels]]:
+        """Read the MLFs or the CTMs when a recording first needs them."""
+        if suffix not in self._entries:
+            entries = defaultdict(list)
+            for path in self._masters[suffix]:
+                for name, labels in _named_entries(path):
+                    key = _key(Path(name))
+                    # Where an entry's name gives no folder, the file's own tells it from namesakes.
+                    for end in {*_endings(key), *_endings(_key(path.parent) + key)}:
+                        entries[end].append(labels)
+            self._entries[suffix] = dict(entries)
+        return self._entries[suffix]
+
+
+def _named_entries(path: Path) -> Iterator[tuple[str, Labels]]:
+    if path.suffix.lower() == ".mlf":
+        yield from read_mlf(path).items()
+        return
+    for (recording, channel), labels in read_ctm(path).items():
+        for name in (recording, f"{recording}-{channel}", f"{recording}_{channel}"):
+            yield name, labels
+
+
+def _key(path: Path) -> Key:
+    """A path's folders and stem, in the one spelling that audio, label files and CTM fields all reduce to."""
+    while path.suffix.lower() in AUDIO_SUFFIXES:
+        path = path.with_suffix("")
+    return tuple(ctm_name(normalized(part)).lower() for part in path.parts[-32:])
+
+
+def _endings(key: Key) -> list[Key]:
+    """The longest first."""
+    return [key[start:] for start in range(len(key))]
+
+
+def _near(key: Key) -> set[Key]:
+    """Two paths share one of these if they differ by one folder, as wav/anna/1 and lab/anna/1 do."""
+    return {key, *(key[:index] + key[index + 1 :] for index in range(len(key) - 1))}
+
+
+def _files_next_to(folder: Path) -> Iterator[Path]:
+    """The labels of a corpus whose audio folder was given in place of its root."""
+    for path in sorted(folder.parent.glob("[!.]*")):
+        if path.name.lower() in _LABEL_FOLDERS and path.is_dir():
+            yield from walk(path)
+        elif path.suffix.lower() in (".mlf", ".ctm"):
+            yield path
+
+
+def _ambiguous(audio: Path, places: list[str]) -> ValueError:
+    return ValueError(
+        f"{audio}: both {places[0]} and {places[1]} could hold its labels. Move one out of the corpus or, "
+        "if they are two channels, give each its own recording, named as in call-A.wav."
+    )
+
+
+def _unclaimed(audio: Path, labels: Path) -> ValueError:
+    return ValueError(
+        f"{audio}: another recording has this name too, so the labels in {labels} could belong to either. "
+        "Give each recording labels of its own, under the same folder names."
+    )

@@ -1,0 +1,133 @@
+"""Praat TextGrids, in the long and the short text form.
+
+They are written by praatio but read here: its reader gives no line numbers, drops minus signs, and ends a
+short-form tier without a word at a blank line or a missing last newline.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from thmm_ext._extras import require
+from thmm_ext._files import write_atomically
+from thmm_ext.speech.audio import StrPath
+from thmm_ext.speech.segments import (
+    Entry,
+    Labels,
+    Segment,
+    check_writable,
+    fault,
+    limited,
+    normalized,
+    parse_number,
+    read_text,
+)
+
+# Both forms are the same stream of quoted texts and free-standing numbers. The rest is commentary.
+_VALUE = re.compile(r'![^\n]*+|\[[^]\[\n"]*+\]|(?P<value>"(?:[^"]++|"")*+"|(?<![^\s=])[-+.\d][^\s!]*+|")')
+_PHONE_TIER = re.compile(r"\b(?:phon(?:e|eme)?s?|mau)\b", re.IGNORECASE)
+
+
+class _Values:
+    """The values of a Praat text file, taken one at a time."""
+
+    def __init__(self, path: StrPath) -> None:
+        self._path, self._text = path, read_text(path)
+        self._matches = limited((match for match in _VALUE.finditer(self._text) if match["value"]), path)
+        self._position = 0
+        self.line = 1
+
+    def _take(self) -> str | None:
+        match = next(self._matches, None)
+        if match is None:
+            return None
+        self.line += self._text.count("\n", self._position, match.start())
+        self._position = match.start()
+        return match["value"]
+
+    def _expect(self) -> str:
+        value = self._take()
+        if value is None:
+            raise fault(self._path, self.line, "the TextGrid ends too early. Save it again from Praat.")
+        return value
+
+    def text(self) -> str:
+        value = self._expect()
+        if len(value) < 2 or value[0] != '"':
+            raise fault(
+                self._path, self.line, f"expected text in quotes but found {value[:40]!r}. Correct it."
+            )
+        return value[1:-1].replace('""', '"').strip()
+
+    def number(self) -> float:
+        return parse_number(self._expect(), self._path, self.line)
+
+    def count(self) -> range:
+        value = self.number()
+        if value < 0 or value % 1:
+            raise fault(self._path, self.line, f"expected a count but found {value:g}. Correct it.")
+        return range(int(value))
+
+    def finish(self) -> None:
+        if self._take() is not None:
+            raise fault(self._path, self.line, "there is more here than the sizes above say. Correct them.")
+
+
+def read_textgrid(path: StrPath, tier: str | int | None = None) -> Labels:
+    """Read one interval tier, by name or by its number in Praat (from 1).
+
+    The default is the first labelled tier with a name such as "phones" or, failing that, the first labelled one.
+    """
+    values = _Values(path)
+    if not values.text().startswith("ooTextFile") or values.text() != "TextGrid":
+        raise fault(path, values.line, "this is not a TextGrid. In Praat, use Save as text file.")
+    values.number(), values.number()
+    tiers: list[tuple[int, str, list[Entry]]] = []
+    for index in values.count():
+        kind = values.text()
+        if kind not in ("IntervalTier", "TextTier"):
+            raise fault(path, values.line, f"expected a tier but found {kind[:40]!r}. Check the sizes above.")
+        name = normalized(values.text())
+        values.number(), values.number()
+        entries = []
+        for _ in values.count():
+            start, line = values.number(), values.line
+            end = values.number() if kind == "IntervalTier" else start
+            if label := values.text():
+                entries.append(Entry(start, end, label, line))
+        if kind == "IntervalTier":
+            tiers.append((index + 1, name, entries))
+    values.finish()
+    if tier is None:
+        ranked = sorted(tiers, key=lambda found: (not found[2], not _PHONE_TIER.search(found[1])))
+        return Labels.timed(path, ranked[0][2] if ranked else [])
+    chosen = [entries for _, name, entries in tiers if isinstance(tier, str) and name == normalized(tier)]
+    chosen = chosen or [entries for number, _, entries in tiers if str(number) == str(tier)]
+    if len(chosen) != 1:
+        listing = ", ".join(f"{number} {name[:40]!r}" for number, name, _ in tiers[:20])
+        raise ValueError(f"{path}: {len(chosen)} interval tiers are {tier!r}. Give one's number: {listing}.")
+    return Labels.timed(path, chosen[0])
+
+
+def write_textgrid(
+    path: StrPath, tiers: Mapping[str, Iterable[Segment]] | Iterable[Segment], duration: float | None = None
+) -> None:
+    """Write named tiers of segments, or one tier called "labels". A failure leaves an earlier file as it was.
+
+    The grid runs to `duration` seconds, or to the last segment's end if that is later.
+    """
+    named = tiers if isinstance(tiers, Mapping) else {"labels": tiers}
+    checked = {name: check_writable(path, segments) for name, segments in named.items()}
+    end = max([float(duration or 0), *(segments[-1].end for segments in checked.values() if segments)])
+    if not checked or not 0 < end < float("inf"):
+        raise ValueError(f"{path}: a TextGrid needs a tier and a length. Give segments or a duration.")
+    grid = {
+        "xmin": 0,
+        "xmax": end,
+        "tiers": [
+            {"class": "IntervalTier", "name": name, "xmin": 0, "xmax": end, "entries": segments}
+            for name, segments in checked.items()
+        ],
+    }
+    praat = require("praatio.utilities.textgrid_io", "speech")
+    text = praat.getTextgridAsStr(grid, "long_textgrid", includeBlankSpaces=True, minimumIntervalLength=None)
+    write_atomically(path, text.encode(errors="replace"))
