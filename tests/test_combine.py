@@ -27,7 +27,7 @@ def dempster(rows, exponents):
             joint = defaultdict(Decimal)
             for (A, x), (B, y) in product(belief.items(), evidence.items()):
                 joint[A & B] += x * y
-            del joint[frozenset()]
+            joint.pop(frozenset(), None)
             belief = {A: mass / sum(joint.values()) for A, mass in joint.items()}
         support.append(belief[frozenset([k])])
     return [float((s / sum(support)).ln()) for s in support]

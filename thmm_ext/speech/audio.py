@@ -146,7 +146,7 @@ def _decode(stream: Any) -> Iterator[Any]:
     """Gather the decoder's small frames into blocks, so that numpy is called once for many of them."""
     av = require("av", "speech")
     queue = av.AudioFifo()
-    for frame in stream.container.decode(stream):
+    for frame in _frames(stream):
         frame.pts = None  # the queue refuses the small jumps that timestamps have
         try:
             queue.write(frame)
@@ -159,6 +159,19 @@ def _decode(stream: Any) -> Iterator[Any]:
             yield queue.read()
     if queue.samples:
         yield queue.read()
+
+
+def _frames(stream: Any) -> Iterator[Any]:
+    av = require("av", "speech")
+    rejected = 0
+    for index, packet in enumerate(stream.container.demux(stream)):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            # An MP3 has no container, so its tags and padding reach the decoder as a few bad packets.
+            rejected += 1
+            if stream.container.format.name != "mp3" or rejected > 4 + index / 100:
+                raise
 
 
 def _mix(block: Any) -> Samples:

@@ -1,0 +1,177 @@
+import os
+import unicodedata
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from praatio import textgrid
+
+from thmm_ext.speech import Segment, read_ctm, read_labels, read_mlf, segments, write_ctm, write_textgrid
+
+quick = settings(deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+SEGMENTS = [(0, 0.25, "é"), (0.25, 0.5, "食"), (0.5, 1, "r\\")]
+GRID = 'File type = "ooTextFile"\nObject class = "TextGrid"\n\n'
+FILES = {
+    "a.PHN": "0 2000 é\n2000 4000 食\n4000 4000 sp\n4000 8000 r\\\n",
+    "htk.lab": '0 2500000 é -1.5 w\n2500000 5000000 "\\351\\243\\237"\n5000000 5000000 sp\n5000000 1e7 r\\\n///\n0 9 x\n',
+    "seconds.lab": "0 0.25 é\n0.25 0.5 食\n0.5 0.5 sp\n0.5 1 r\\\n",
+    "audacity.txt": "0.000\t0.250\té\n0.500\t1.000\tr\\\n0.250\t0.500\t食\n0.700\t0.700\tpoint\n",
+    "festival.lab": "separator ;\nnfields 1\n#\n 0.25 125 é ; file w1 ;\n0.5 -1 食\n0.5 26 sp\n1 26 r\\\n",
+    "a.mlf": '#!MLF!#\n"*/a.rec"\n0 2500000 é -6.2\n2500000 2500000 #1\n2500000 5000000 食\n5000000 10000000 r\\\n.\n',
+    "a.ctm": ";; note\na 1 0 .25 é 0.9\na 1 * * <ALT_BEGIN>\na 1 0.25 0.25 食\na 1 * * <ALT>\na 1 0.25 0.25 x\n"
+    "a 1 * * <ALT_END>\na 1 0.5 0 sp\na 1 0.5 0.5 r\\\n",
+    "short.TextGrid": GRID
+    + '-0\n2\n<exists>\n3\n"TextTier"\n"f0"\n0\n2\n1\n0.3\n"120"\n"IntervalTier"\n"words"\n0\n2\n'
+    '1\n0\n2\n"w"\n"IntervalTier"\n"phones"\n0\n2\n5\n-0\n2.5e-1\n"é"\n0.25\n0.5\n"食"\n0.5\n0.5\n"sp"\n0.5\n1\n"r\\"\n'
+    '1\n2\n""\n',
+}
+VARIANTS = {
+    "plain": str.encode,
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "tabs": lambda text: text.replace(" ", "\t").encode(),
+    "blanks": lambda text: ("\n" + text.replace("\n", "  \n\n ")).encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_however_it_was_saved(write, name):
+    for variant, save in VARIANTS.items():
+        labels = read_labels(write(name, save(FILES[name])), sample_rate=8_000)
+        assert (labels.segments, labels.skipped) == (SEGMENTS, 1), variant
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.txt", "4 7 1\n9", "4 7 1 9"),
+        ("a.lab", "sil\n#\na b\n#\n", "sil # a b #"),
+        ("a.mlf", '#!MLF!#\n"*/a.lab"\nsil\n\\\'em -3.5\n.\n', "sil 'em"),
+    ],
+)
+def test_transcripts_without_times(write, name, text, words):
+    labels = read_labels(write(name, text))
+    assert (labels.transcript, labels.segments) == (words.split(), [])
+
+
+def test_files_of_many_recordings(write):
+    mlf = read_mlf(write("a.mlf", '#!MLF!#\n"*/a.lab"\nx\n.\n#!MLF!#\n"C:\\data\\b.1.rec"\ny\n.\n'))
+    assert {name: labels.transcript for name, labels in mlf.items()} == {"a": ["x"], "C:/data/b.1": ["y"]}
+    ctm = read_ctm(write("a.ctm", "a A 0 0.51 x\na B 0 1 y\na A 0.5 1 z\n"))
+    assert {key: labels.check().transcript for key, labels in ctm.items()} == {
+        ("a", "A"): ["x", "z"],
+        ("a", "B"): ["y"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.phn", "0 800 a\n\n400 900 b", "line 3: .*overlaps the one on line 1"),
+        ("a.phn", "0 800 a\n900 850 b", "line 2: .*run forward"),
+        ("a.phn", "-5 800 a", "line 1: .*start at 0"),
+        ("a.phn", "0 800 a\n800 nan b", "line 2: .*'nan'"),
+        ("a.phn", "0 800 a\n800 900", "line 2: .*a label"),
+        ("a.phn", "0 0.5 a", "line 1: .*whole sample"),
+        ("a.phn", b"0 8 a\n8 9 \xe9\n", "line 2: .*UTF-8"),
+        ("a.lab", "0,0 0,5 a", "line 1: .*'0,0'"),
+        ("a.lab", "#\n0.5 1 a\n0.4 1 b", "line 3: .*run forward"),
+        ("a.mlf", '#!MLF!#\n"a.lab"\nx\n"b.lab"\ny\n.', "line 2: .*no end"),
+        ("a.mlf", '#!MLF!#\n"a.lab"\nx\n.\n"a.rec"\ny\n.', "line 5: .*earlier"),
+        ("a.ctm", "a 1 0 1 new york", "line 1: .*'york'"),
+        ("a.ctm", "a 1 * * <ALT_BEGIN>\na 1 * * <ALT>\na 1 0 1 x", "line 1: .*no end"),
+        ("a.TextGrid", FILES["short.TextGrid"][:-7], r"line \d+: .*ends too early"),
+        ("a.TextGrid", FILES["short.TextGrid"].replace("\n5\n", "\n4\n"), r"line \d+: .*more here"),
+        ("a.TextGrid", FILES["short.TextGrid"].replace("\n0.25\n", "\n0.2\n"), "line 31: .*overlaps"),
+    ],
+)
+def test_errors_give_the_file_and_line(write, name, content, message):
+    with pytest.raises(ValueError, match=f"{name}, {message}"):
+        read_labels(write(name, content), 8_000)
+
+
+def test_limits(write, monkeypatch):
+    path = write("a.lab", "")
+    os.truncate(path, 129 << 20)
+    with pytest.raises(ValueError, match="128 MB"):
+        read_labels(path)
+    monkeypatch.setattr(segments, "MAX_ITEMS", 10)
+    for text in ("a " * 11, "0 1 a\n" * 11):
+        with pytest.raises(ValueError, match="10 entries"):
+            read_labels(write("a.lab", text))
+
+
+@settings(quick, max_examples=400)
+@given(
+    st.sampled_from(list(FILES)),
+    st.lists(
+        st.tuples(st.integers(0, 250), st.integers(0, 9), st.text('09.-e"\\#*;[!\n\t \0٣x', max_size=4))
+    ),
+)
+def test_damage_gives_labels_or_an_error(write, name, edits):
+    text = FILES[name]
+    for position, length, new in edits:
+        text = text[:position] + new + text[position + length :]
+    path = write(name, text)
+    try:
+        assert all(0 <= start < end and label for start, end, label in read_labels(path, 8_000).segments)
+    except ValueError as error:
+        assert str(error).startswith(str(path))
+        assert "\n" not in str(error)
+
+
+def test_choosing_a_tier(write):
+    path = write("a.TextGrid", FILES["short.TextGrid"])
+    assert read_labels(path, tier="words").transcript == read_labels(path, tier=2).transcript == ["w"]
+    twins = write("b.TextGrid", FILES["short.TextGrid"].replace("phones", "words"))
+    assert read_labels(twins).transcript == ["w"]
+    with pytest.raises(ValueError, match="2 'words', 3 'words'"):
+        read_labels(twins, tier="words")
+
+
+def test_praatio_reads_our_textgrid(tmp_path):
+    tiers = {"phones": SEGMENTS, "words": [Segment(0.5, 0.75, 'say "a"')]}
+    write_textgrid(tmp_path / "a.TextGrid", tiers, duration=2)
+    grid = textgrid.openTextgrid(str(tmp_path / "a.TextGrid"), includeEmptyIntervals=False)
+    assert grid.maxTimestamp == 2
+    assert {tier.name: [tuple(entry) for entry in tier.entries] for tier in grid.tiers} == tiers
+
+
+@quick
+@given(st.text('"!=[]1a食\n ', min_size=1).map(str.strip).filter(bool))
+def test_any_label_stays_text_in_a_textgrid(tmp_path, label):
+    written = [(1e-5, 0.3, label), (0.3, 1, "item [2]:")]
+    write_textgrid(tmp_path / "a.TextGrid", {label: written})
+    assert read_labels(tmp_path / "a.TextGrid", tier=label).segments == written
+
+
+def test_a_tier_may_be_empty(tmp_path):
+    write_textgrid(tmp_path / "a.TextGrid", [], duration=1)
+    assert read_labels(tmp_path / "a.TextGrid").segments == []
+
+
+def test_ctm_round_trip(tmp_path):
+    write_ctm(tmp_path / "a.ctm", {";;my take": SEGMENTS}, {";;my take": [0.5, 1, 0]})
+    assert (tmp_path / "a.ctm").read_text("utf-8").startswith("__my_take 1 0.000000 0.250000 é 0.5000\n")
+    assert read_labels(tmp_path / "a.ctm").segments == SEGMENTS
+
+
+def test_a_failed_write_keeps_the_earlier_file(write, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    path = write("a.ctm", "earlier")
+    with pytest.raises(ValueError, match="cannot hold the label"):
+        write_ctm(path, {"a": [(0, 1, "x\nb 1 0 1 y")]})
+    with pytest.raises(ValueError, match="segment 1"):
+        write_textgrid(path, [(0, 1, "x"), (0.5, 2, "y")])
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space.*a\.ctm"):
+        write_textgrid(path, SEGMENTS)
+    assert [file.read_text() for file in path.parent.iterdir()] == ["earlier"]
