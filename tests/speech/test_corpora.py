@@ -154,6 +154,12 @@ def test_labels_never_pass_to_a_namesake(tmp_path, write, name, text):
         segment_corpus(tmp_path, "test")
 
 
+def test_a_file_outside_the_corpus_is_not_its_labels(tmp_path, write):
+    write("corpus/1.wav", ""), write("predicted.ctm", "1 1 0 1 a")
+    with pytest.raises(ValueError, match="missing"):
+        segment_corpus(tmp_path / "corpus")
+
+
 def test_two_sources_need_a_choice(tmp_path, write):
     write("1.wav", ""), write("old/1.lab", lab("a")), write("new/1.lab", lab("b"))
     with pytest.raises(ValueError, match="could hold its labels"):

@@ -22,13 +22,13 @@ def test_cepstra_are_kaldis(rate, width, n):
     options = kaldi.MfccOptions()
     framing = options.frame_opts
     framing.samp_freq, framing.frame_length_ms = rate, 1000 * (width + 0.1) / rate
-    framing.dither, framing.snip_edges, framing.window_type = 0, False, "hamming"
+    framing.dither, framing.snip_edges, framing.window_type = 0, True, "hamming"
     options.mel_opts.num_bins = 26
     peer = kaldi.OnlineMfcc(options)
-    peer.accept_waveform(rate, (noise(n) * 32768).tolist())
+    peer.accept_waveform(rate, np.pad(noise(n) * 32768, (0, width), "symmetric").tolist())
     peer.input_finished()
     ours = FrontEnd(rate, width / rate, delta_order=0, subtract_mean=False)(noise(n))
-    assert_allclose(ours, [peer.get_frame(t) for t in range(peer.num_frames_ready)], atol=3e-3)
+    assert_allclose(ours, [peer.get_frame(t) for t in range(round(n / (rate // 100) + 1e-9))], atol=3e-3)
 
 
 def test_the_papers_front_ends():

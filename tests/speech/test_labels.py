@@ -14,13 +14,15 @@ SEGMENTS = [(0, 0.25, "é"), (0.25, 0.5, "食"), (0.5, 1, "r\\")]
 GRID = 'File type = "ooTextFile"\nObject class = "TextGrid"\n\n'
 FILES = {
     "a.PHN": "0 2000 é\n2000 4000 食\n4000 4000 sp\n4000 8000 r\\\n",
-    "htk.lab": '0 2500000 é -1.5 w\n2500000 5000000 "\\351\\243\\237"\n5000000 5000000 sp\n5000000 1e7 r\\\n///\n0 9 x\n',
+    "htk.lab": '0 2500000 é -1.5 w\n2500000 5000000 "\\351\\243\\237"\n'
+    "5000000 5000000 sp\n5000000 1e7 r\\\n///\n0 9 x\n",
     "seconds.lab": "0 0.25 é\n0.25 0.5 食\n0.5 0.5 sp\n0.5 1 r\\\n",
     "audacity.txt": "0.000\t0.250\té\n0.500\t1.000\tr\\\n0.250\t0.500\t食\n0.700\t0.700\tpoint\n",
     "festival.lab": "separator ;\nnfields 1\n#\n 0.25 125 é ; file w1 ;\n0.5 -1 食\n0.5 26 sp\n1 26 r\\\n",
-    "a.mlf": '#!MLF!#\n"*/a.rec"\n0 2500000 é -6.2\n2500000 2500000 #1\n2500000 5000000 食\n5000000 10000000 r\\\n.\n',
-    "a.ctm": ";; note\na 1 0 .25 é 0.9\na 1 * * <ALT_BEGIN>\na 1 0.25 0.25 食\na 1 * * <ALT>\na 1 0.25 0.25 x\n"
-    "a 1 * * <ALT_END>\na 1 0.5 0 sp\na 1 0.5 0.5 r\\\n",
+    "a.mlf": '#!MLF!#\n"*/a.rec"\n0 2500000 é -6.2\n2500000 2500000 #1\n'
+    "2500000 5000000 食\n5000000 10000000 r\\\n.\n",
+    "a.ctm": ";; note\na 1 0 .25 é 0.9\na 1 * * <ALT_BEGIN>\na 1 0.25 0.25 食\n"
+    "a 1 * * <ALT>\na 1 0.25 0.25 x\na 1 * * <ALT_END>\na 1 0.5 0 sp\na 1 0.5 0.5 r\\\n",
     "short.TextGrid": GRID
     + '-0\n2\n<exists>\n3\n"TextTier"\n"f0"\n0\n2\n1\n0.3\n"120"\n"IntervalTier"\n"words"\n0\n2\n'
     '1\n0\n2\n"w"\n"IntervalTier"\n"phones"\n0\n2\n5\n-0\n2.5e-1\n"é"\n0.25\n0.5\n"食"\n0.5\n0.5\n"sp"\n0.5\n1\n"r\\"\n'

@@ -24,7 +24,7 @@ def combine(posteriors: Iterable[ArrayLike], rule: str, weights: ArrayLike | Non
       `(1 - H_i / log K) ** w_i`. Here `weights` may be one number for all models, and defaults to 1.
 
     In the other rules a weight of 0 leaves a model out, which is all that weights do in `max`, `min` and
-    `min-entropy`. Where a rule supports no class (total conflict or total ignorance), the row is the sum rule's.
+    `min-entropy`. Where a rule supports no class (total conflict or ignorance), the row is the sum rule's.
     """
     stacked = _stack(posteriors)
     with np.errstate(all="ignore"):
@@ -34,7 +34,7 @@ def combine(posteriors: Iterable[ArrayLike], rule: str, weights: ArrayLike | Non
 
 
 def log_combine(log_posteriors: Iterable[ArrayLike], rule: str, weights: ArrayLike | None = None) -> Array:
-    """`combine` from logs to logs, which keeps posteriors that would underflow. Rows need not be normalised."""
+    """`combine` from logs to logs, keeping posteriors that would underflow. Rows need not be normalised."""
     if rule not in _RULES:
         raise ValueError(f"There is no rule {rule!r}. Choose from {', '.join(RULES)}.")
     log_p = _stack(log_posteriors)
@@ -110,7 +110,7 @@ def _uncertainty(log_p: Array) -> tuple[Array, Array]:
 
 
 def _log_sum(x: Array, axis: int) -> Array:
-    """Log-sum-exp that keeps the axis. scipy's takes several times as long, and weights are fitted in a loop."""
+    """Log-sum-exp that keeps the axis. Being in a hot loop, it skips the extra passes of scipy's."""
     peak = x.max(axis=axis, keepdims=True)
     peak[peak == -np.inf] = 0
     return peak + np.log(np.exp(x - peak).sum(axis=axis, keepdims=True))
@@ -151,7 +151,7 @@ def _check_weights(weights: ArrayLike | None, rule: str, n_models: int) -> Array
         w = np.full(n_models, w.item())
     if w.shape != (n_models,) or not np.all(np.isfinite(w) & (w >= 0)) or not (exponents or w.any()):
         raise ValueError(
-            f"The weights are {w.tolist()}. Give {n_models} finite ones, one a model, none negative and not all 0."
+            f"The weights are {w.tolist()}. Give {n_models} finite ones, none negative and not all 0."
         )
     if rule not in WEIGHTED_RULES and np.ptp(w[w > 0]):
         raise ValueError(

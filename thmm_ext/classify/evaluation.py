@@ -77,7 +77,7 @@ def error_rate(
 def confusion_matrix(
     reference: Iterable[Hashable], predicted: Iterable[Hashable], classes: Iterable[Hashable] | None = None
 ) -> Confusion:
-    """Count each pair of true and predicted label. A true label outside the trained `classes` gets a row too."""
+    """Count each pair of true and predicted label. True labels outside the trained `classes` get rows too."""
     truths, guesses = _paired(reference, predicted)
     known = {*truths} if classes is None else {*_plain(classes)}
     present = known.union(truths, guesses)
@@ -172,7 +172,7 @@ def _paired(reference: Iterable[Any], predicted: Iterable[Any]) -> tuple[list[An
     truths, guesses = _plain(reference), _plain(predicted)
     if len(truths) != len(guesses) or not truths:
         raise ValueError(
-            f"There are {len(truths)} references and {len(guesses)} predictions. Give as many of each, at least one."
+            f"There are {len(truths)} references and {len(guesses)} predictions. Give one or more pairs."
         )
     return truths, guesses
 

@@ -1,7 +1,7 @@
 """Small data sets that come with the package. data/README.md gives their credit and licences."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ def japanese_vowels() -> TrainTest:
 
     An utterance is 7 to 29 frames of 12 LPC cepstra. By Kudo, Toyama and Shimbo (1999); CC BY 4.0.
     """
-    parts = []
+    parts: list[Any] = []
     with np.load(_DATA / "japanese_vowels.npz") as data:
         for split in ("train", "test"):
             frames = data[f"{split}_millionths"] / 1e6

@@ -93,7 +93,7 @@ def load_utterances(
 
 
 def _spread(bounds: NDArray[np.int64], n_frames: int) -> NDArray[np.int64]:
-    """Give every segment a frame of its own, taken from what follows it or, at the end, from what precedes."""
+    """Give every segment a frame of its own, taken from what follows or, at the end, what precedes."""
     # With one frame set aside for each segment, the bounds need only be in order and inside the recording.
     reserved = np.arange(1, bounds.size + 1) // 2
     free = np.maximum.accumulate(bounds.ravel() - reserved).clip(0, n_frames - len(bounds))
@@ -102,13 +102,13 @@ def _spread(bounds: NDArray[np.int64], n_frames: int) -> NDArray[np.int64]:
 
 def _choose(audio: Path, candidates: Iterable[Labels], need_times: bool) -> Labels:
     """The first labels with times or, failing that, the first transcript."""
-    others = []
+    others: list[Labels] = []
     for labels in candidates:
         if labels.segments:
             return labels
         if not labels.transcript and not others:  # a damaged file must not give way to a lesser one
             raise ValueError(
-                f"{labels.path}: holds no labels for {audio}. Add them, or leave the recording out."
+                f"{labels.path}: holds no labels for {audio}. Add them or leave the recording out."
             )
         others.append(labels)
     if not others:

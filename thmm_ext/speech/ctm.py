@@ -51,7 +51,7 @@ def write_ctm(
     recordings: Mapping[str, Iterable[Segment]],
     confidences: Mapping[str, Sequence[float]] | None = None,
 ) -> None:
-    """Write the segments of each named recording, on channel 1. A failure leaves an earlier file as it was."""
+    """Write the segments of each named recording, on channel 1. A failure leaves an earlier file intact."""
     if len(set(map(ctm_name, recordings))) < len(recordings):
         raise ValueError(f"{path}: two recordings' names differ only in spaces and underscores. Rename one.")
     lines = []

@@ -33,8 +33,9 @@ _BLOCK = 256  # frames whose spectra fit in the cache
 class FrontEnd:
     """Settings that turn a recording into frames. `FrontEnd(**dataclasses.asdict(f))` equals `f`.
 
-    Frame `t` stands for the time from `t * hop` to `(t + 1) * hop`, and its window is centred there.
-    Its values are the log energy and cepstra 1 to `n_cepstra - 1`, then each order of their deltas.
+    Frame `t` stands for the time from `t * hop` to `(t + 1) * hop`, and its window starts at `t * hop`,
+    as in the aligners (HTK, Kaldi, Sphinx) that make most label files. The last windows reflect the audio.
+    A frame's values are the log energy and cepstra 1 to `n_cepstra - 1`, then each order of deltas.
     """
 
     sample_rate: int = 16_000
@@ -129,7 +130,7 @@ class FrontEnd:
         padded = np.zeros((min(_BLOCK, n_frames), 2 * (banks.shape[1] - 1)), np.float32)
         for first in range(0, n_frames, _BLOCK):
             rows = cepstra[first : first + _BLOCK]
-            start = first * hop + hop // 2 - width // 2
+            start = first * hop
             stretch = _mirrored(samples, start, start + (len(rows) - 1) * hop + width) * _FULL_SCALE
             windows = sliding_window_view(stretch, width)[::hop]
             centred = windows - windows.mean(axis=1, keepdims=True)
@@ -174,9 +175,8 @@ def _filters(sample_rate: int, width: int, n_mels: int) -> tuple[Samples, sparse
 
 
 def _mirrored(samples: Samples, start: int, stop: int) -> Samples:
-    """`samples[start:stop]`, reflected where that runs past either end."""
-    before, after = max(0, -start), max(0, stop - len(samples))
-    return np.concatenate([samples[:before][::-1], samples[max(0, start) : stop], samples[::-1][:after]])
+    """`samples[start:stop]`, reflected where that runs past the end."""
+    return np.concatenate([samples[start:stop], samples[::-1][: max(0, stop - len(samples))]])
 
 
 def _deltas(values: Frames) -> Frames:

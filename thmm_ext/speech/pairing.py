@@ -12,6 +12,7 @@ from thmm_ext.speech.segments import Labels, normalized
 
 # The formats that we write come late, so that predictions saved in a corpus do not displace its labels.
 SUFFIXES = (".phn", ".lab", ".mlf", ".rec", ".textgrid", ".ctm", ".txt")
+_AUDIO_FOLDERS = ("wav", "wavs", "audio", "flac", "ogg", "mp3", "sph", "train", "dev", "test")
 _LABEL_FOLDERS = ("lab", "labs", "label", "labels", "phn", "textgrid", "textgrids", "alignments")
 
 Key = tuple[str, ...]
@@ -34,7 +35,9 @@ class LabelIndex:
             if not labels.exists():
                 raise ValueError(f"{labels}: there is no such file or folder. Say where the labels are.")
             files = list(walk(labels.resolve())) if labels.is_dir() else [labels.resolve()]
-        elif not any(path.suffix.lower() in SUFFIXES[:-1] for path in files):
+        elif self._resolved.name.lower() in _AUDIO_FOLDERS and not any(
+            path.suffix.lower() in SUFFIXES[:-1] for path in files
+        ):
             files += _files_next_to(self._resolved)
         self._beside: dict[tuple[str, Key], list[Path]] = defaultdict(list)
         self._apart: dict[tuple[str, Key], list[Path]] = defaultdict(list)

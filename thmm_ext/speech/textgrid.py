@@ -75,7 +75,7 @@ class _Values:
 def read_textgrid(path: StrPath, tier: str | int | None = None) -> Labels:
     """Read one interval tier, by name or by its number in Praat (from 1).
 
-    The default is the first labelled tier with a name such as "phones" or, failing that, the first labelled one.
+    The default is the first labelled tier with a name such as "phones" or else the first labelled one.
     """
     values = _Values(path)
     if not values.text().startswith("ooTextFile") or values.text() != "TextGrid":
