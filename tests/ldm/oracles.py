@@ -1,0 +1,105 @@
+"""Random systems, and their exact answers from one joint Gaussian."""
+
+import numpy as np
+from scipy.linalg import block_diag
+from scipy.stats import multivariate_normal
+
+from thmm_ext.inference.kalman_system import NAMES, Parameters
+from thmm_ext.models.ldm import LinearDynamicModel
+
+
+def covariance(rng, size, rank=None):
+    root = rng.standard_normal((size, size if rank is None else rank))
+    return root @ root.T / size + (0.2 * np.eye(size) if rank is None else 0)
+
+
+def random_parameters(rng, n, d, rank=None):
+    F = rng.standard_normal((n, n))
+    F *= 0.9 / np.abs(np.linalg.eigvals(F)).max()
+    H, b, offsets, m = (rng.standard_normal(shape) for shape in [(d, n), n, d, n])
+    return Parameters(
+        F, H, covariance(rng, n, rank), covariance(rng, d), b, offsets, m, covariance(rng, n, rank)
+    )
+
+
+def build(parameters, **options):
+    return LinearDynamicModel(len(parameters.initial_state_mean), *parameters, **options)
+
+
+def parameters_of(model):
+    return Parameters(*(getattr(model, name).numpy().copy() for name in NAMES))
+
+
+def with_gaps(rng, x, share=0.3):
+    return np.where(rng.random(x.shape) < share, np.nan, x)
+
+
+def condition(parameters, x):
+    """The log-likelihood, and the mean and covariance of all states then all frames, given x where seen."""
+    F, H, Q, R, b, d, m, P = parameters
+    T, n = len(x), len(m)
+    paths = np.linalg.inv(np.eye(T * n) - np.kron(np.eye(T, k=-1), F))
+    both = np.vstack([paths, np.kron(np.eye(T), H) @ paths])
+    mean = both @ np.concatenate([m, *[b] * (T - 1)]) + np.concatenate([np.zeros(T * n), *[d] * T])
+    joint = both @ block_diag(P, *[Q] * (T - 1)) @ both.T + block_diag(np.zeros((T * n, T * n)), *[R] * T)
+    seen = np.flatnonzero(~np.isnan(x.ravel()))
+    if not len(seen):
+        return 0.0, mean, joint
+    values, seen = x.ravel()[seen], seen + T * n
+    inner = joint[np.ix_(seen, seen)]
+    gain = np.linalg.solve(inner, joint[seen]).T
+    score = multivariate_normal(mean[seen], inner).logpdf(values)
+    return score, mean + gain @ (values - mean[seen]), joint - gain @ joint[seen]
+
+
+def smoothed(parameters, x):
+    score, mean, joint = condition(parameters, x)
+    T, n = len(x), len(parameters.initial_state_mean)
+    blocks = joint[: T * n, : T * n].reshape(T, n, T, n)
+    return score, mean[: T * n].reshape(T, n), blocks[np.arange(T), :, np.arange(T)]
+
+
+def em_step(parameters, X, weights):
+    """The textbook update, from the joint posterior's raw moments."""
+    d, n = parameters.observation_matrices.shape
+    observation, transition, start = 0, 0, 0
+    for x, weight in zip(X, weights, strict=True):
+        _, mean, joint = condition(parameters, x)
+        mean = np.append(mean, 1)
+        second = weight * (block_diag(joint, 0) + np.outer(mean, mean))
+        z = np.arange(len(x) * n).reshape(-1, n)
+        frames = z.size + np.arange(x.size).reshape(-1, d)
+        start = start + second[np.ix_(*[[-1, *z[0]]] * 2)]
+        for t in range(len(x)):
+            observation = observation + second[np.ix_(*[[*z[t], -1, *frames[t]]] * 2)]
+            if t:
+                transition = transition + second[np.ix_(*[[*z[t - 1], -1, *z[t]]] * 2)]
+
+    def regress(moments, k):
+        slope = np.linalg.solve(moments[:k, :k], moments[:k, k:]).T
+        return (
+            slope[:, :-1],
+            slope[:, -1],
+            (moments[k:, k:] - slope @ moments[:k, k:]) / moments[k - 1, k - 1],
+        )
+
+    (F, b, Q), (H, offsets, R) = regress(transition, n + 1), regress(observation, n + 1)
+    return Parameters(F, H, Q, R, b, offsets, *regress(start, 1)[1:])
+
+
+def statsmodels_smoother(parameters, x):
+    from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
+
+    F, H, Q, R, b, d, m, P = parameters
+    peer = KalmanSmoother(len(d), len(m), tolerance=0)
+    peer.bind(np.ascontiguousarray(x))
+    peer.transition, peer.state_intercept, peer.state_cov, peer.selection = F, b, Q, np.eye(len(m))
+    peer.design, peer.obs_intercept, peer.obs_cov = H, d, R
+    peer.initialize_known(m, P)
+    return peer.smooth()
+
+
+def assert_never_falls(model):
+    objective = np.array(model.history.objective)
+    assert np.isfinite(objective).all()
+    assert (np.diff(objective) >= -1e-9 * np.maximum(np.abs(objective[1:]), model.history.frames)).all()

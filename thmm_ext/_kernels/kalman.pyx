@@ -1,0 +1,173 @@
+"""The Kalman filter and smoother. Only the float64 builds are used: frames are widened as they are read."""
+
+include "vector.pxi"
+include "multiply.pxi"
+include "kalman_step.pxi"
+include "kalman_job.pxi"
+include "kalman_table.pxi"
+include "kalman_complete.pxi"
+include "kalman_general.pxi"
+
+import numpy as np
+
+ctypedef fused datum:
+    float
+    double
+
+
+cdef void place(real* target, index row, const real[:, :] source) noexcept nogil:
+    cdef index i, j
+    for i in range(source.shape[0]):
+        for j in range(source.shape[1]):
+            target[i * row + j] = source[i, j]
+
+
+cdef void project(System* s, Work* work, const real[:, :] H, const real[:, :] L) noexcept nogil:
+    """Whiten [H | I] by R = L L', and rotate the result until H is triangular."""
+    cdef index n = s.n, d = s.d, row = padded(s.n + s.d), i, j
+    cdef real* A = work.A
+    memset(A, 0, d * row * sizeof(real))
+    place(A, row, H)
+    s.log_det = 0
+    for i in range(d):
+        A[i * row + n + i] = 1
+        for j in range(i):
+            add_block(A + i * row, 0, A + j * row, 0, 1, row, -L[i, j])
+        for j in range(row):
+            A[i * row + j] /= L[i, i]
+        s.log_det += log(L[i, i])
+    triangularise(work, A, row, d, row, n)
+    for i in range(d):
+        for j in range(n):
+            s.H[j * s.wd + i] = H[i, j]
+            s.C[j * s.wd + i] = A[i * row + j]
+        for j in range(d):
+            s.W[j * s.wd + i] = A[i * row + n + j]
+
+
+@cython.final
+cdef class Filter:
+    """A system whose first state has mean 0, with the gains of up to `steps` frames. It never changes."""
+
+    cdef Arena arena
+    cdef System s
+    cdef Table table
+    cdef readonly bint steady
+    cdef readonly index steps
+
+    def __init__(
+        self, const real[:, :] F, const real[::1] drift, const real[:, :] Lq, const real[:, :] Lp,
+        const real[:, :] H, const real[:, :] centre, const real[:, :] Lr, index steps,
+    ):
+        """Q = Lq Lq', and so for P and for R, whose factor is lower triangular."""
+        cdef System* s = &self.s
+        cdef Arena arena = Arena()
+        cdef index n = H.shape[1], d = H.shape[0], i
+        self.arena = arena
+        s.n, s.d, s.p = n, d, min(n, d)
+        s.wn, s.wd, s.w2 = padded(n), padded(d), padded(2 * n)
+        s.w3, s.wb = padded(3 * n + 1), padded(4 * n + 1)
+        s.moves, s.start, s.drift = arena.reals(2 * n * s.wb), arena.reals(n * s.wb), arena.reals(s.wn)
+        s.H, s.C, s.W = arena.reals(n * s.wd), arena.reals(n * s.wd), arena.reals(d * s.wd)
+        s.centre = arena.reals(2 * s.wd)
+        place(s.moves, s.wb, F.T)
+        place(s.moves + n * s.wb, s.wb, Lq.T)
+        place(s.moves + n * s.wb + n, s.wb, Lq.T)
+        place(s.start, s.wb, Lp.T)
+        place(s.centre, s.wd, centre)
+        for i in range(n):
+            s.moves[i * s.wb + 2 * n + i] = 1
+            s.drift[i] = drift[i]
+        cdef Work work = new_work(s, arena)
+        cdef real* memory = arena.reals(steps * gains_size(s), False)
+        self.table.gains = <Gains*>arena.take(steps * sizeof(Gains), False)
+        with nogil:
+            project(s, &work, H, Lr)
+            self.steady = fill_table(s, &work, &self.table, steps, memory)
+        self.steps = self.table.last + 1
+
+    def new_sums(self):
+        return np.zeros((7 * self.s.n + 4 + self.s.d, sums_row(&self.s)))
+
+    def run(
+        self, frames, const int64_t[::1] offsets, const int64_t[::1] sequences, bint complete,
+        real[::1] scores, bint smooth=False, const real[::1] weights=None, real[:, ::1] sums=None,
+        real[:, ::1] means=None, real[:, :, ::1] covariances=None, real[:, :, ::1] states=None,
+        bint resume=False, const real[:, :, ::1] noise=None,
+    ):
+        """Pass over `sequences`, which are given longest first, and fill in their part of each output.
+
+        `complete` ones have no gaps and fit the table. They leave covariances, in `sums` too, to the methods
+        below, and can neither `resume` from `states` nor draw a path with `noise`.
+        """
+        cdef Job job
+        cdef const float[:, ::1] singles
+        cdef const double[:, ::1] doubles
+        job.single, job.n_frames = frames.itemsize == 4, len(frames)
+        if job.single:
+            singles = frames
+            job.frames = &singles[0, 0]
+        else:
+            doubles = frames
+            job.frames = &doubles[0, 0]
+        job.offsets, job.scores, job.smooth, job.resume = &offsets[0], &scores[0], smooth, resume
+        job.weights = <const real*>NULL if weights is None else &weights[0]
+        job.noise = <const real*>NULL if noise is None else &noise[0, 0, 0]
+        job.sums = <real*>NULL if sums is None else &sums[0, 0]
+        job.means = <real*>NULL if means is None else &means[0, 0]
+        job.covariances = <real*>NULL if covariances is None else &covariances[0, 0, 0]
+        job.states = <real*>NULL if states is None else &states[0, 0, 0]
+        if complete:
+            run_complete(&self.s, &self.table, &job, sequences)
+        else:
+            run_general(&self.s, &job, sequences)
+
+    def filtered_covariances(self, real[:, :, ::1] out):
+        """Those of the first frames of a complete sequence."""
+        cdef Arena arena = Arena()
+        cdef Work work = new_work(&self.s, arena)
+        cdef index t
+        with nogil:
+            for t in range(out.shape[0]):
+                square(&self.s, &work, gains_at(&self.table, t).Sf, &out[t, 0, 0])
+
+    def smoothed_covariances(
+        self, const int64_t[::1] lengths, const real[::1] weights, real[:, ::1] sums=None,
+        real[:, :, ::1] out=None,
+    ):
+        """Their weighted sum over complete sequences of these distinct lengths, longest first."""
+        cdef Arena arena = Arena()
+        cdef Work work = new_work(&self.s, arena)
+        cdef real* joint = arena.reals(2 * (3 * self.s.n + 1) * self.s.w3)
+        cdef real* totals = <real*>NULL if sums is None else &sums[0, 0]
+        cdef real* each = <real*>NULL if out is None else &out[0, 0, 0]
+        with nogil:
+            smooth_covariances(
+                &self.s, &work, &self.table, &lengths[0], &weights[0], lengths.shape[0], joint, totals, each
+            )
+
+
+def find_gaps(const datum[:, ::1] frames, const int64_t[::1] offsets, unsigned char[::1] found):
+    """Mark the sequences that hold a NaN."""
+    cdef const datum* values = &frames[0, 0]
+    cdef index i, j, d = frames.shape[1]
+    with nogil:
+        for i in range(found.shape[0]):
+            for j in range(offsets[i] * d, offsets[i + 1] * d):
+                if values[j] != values[j]:
+                    found[i] = True
+                    break
+
+
+def propagate(const real[:, ::1] F, real[:, :, ::1] z):
+    """z[t] += F z[t - 1] along each sequence."""
+    cdef index i, t, j, k
+    cdef real total
+    with nogil:
+        for i in range(z.shape[0]):
+            for t in range(1, z.shape[1]):
+                for j in range(z.shape[2]):
+                    total = z[i, t, j]
+                    for k in range(z.shape[2]):
+                        total += F[j, k] * z[i, t - 1, k]
+                    z[i, t, j] = total

@@ -1,0 +1,99 @@
+# What a pass reads and writes, whichever way it takes.
+
+cdef double HALF_LOG_2PI = 0.91893853320467274178
+
+cdef struct Job:
+    const void* frames
+    bint single  # frames are float32; all arithmetic is in `real` nonetheless
+    index n_frames
+    const int64_t* offsets
+    bint smooth, resume
+    real* scores
+    const real* weights  # this and the rest may be NULL
+    const real* noise  # (frames, 2, n)
+    real* means  # (frames, n)
+    real* covariances  # (frames, n, n)
+    real* states  # (sequences, 1 + n, n): the predicted mean and factor after the last frame
+    real* sums
+
+# The sums are blocks of rows of one array. With v = [w | z | 1] and r the frame's noise: v'[w | z] over all
+# frames, over first frames and over last frames; then [z | 1]'r; then the upper triangle of r'r.
+cdef enum Block:
+    ALL, FIRST, LAST, MIXED, NOISE
+
+
+cdef inline index sums_row(const System* s) noexcept nogil:
+    return max(s.w2, s.wd)
+
+
+cdef inline real* block_of(const System* s, real* sums, Block block) noexcept nogil:
+    return sums + (min(block, MIXED) * (2 * s.n + 1) + (s.n + 1 if block == NOISE else 0)) * sums_row(s)
+
+
+cdef inline void add_joint(
+    const System* s, real* sums, Block block, const real* joint, real by
+) noexcept nogil:
+    add_block(block_of(s, sums, block), sums_row(s), joint, s.w3, 2 * s.n + 1, s.w2, by)
+
+
+cdef void add_states(
+    const System* s, Work* work, real* sums, Block block, const real* V, index rows
+) noexcept nogil:
+    multiply(2 * s.n + 1, s.w2, rows, V, 1, s.w3, V, s.w3, work.scratch, s.w3)
+    add_joint(s, sums, block, work.scratch, 1)
+
+
+cdef void add_frames(
+    const System* s, Work* work, real* sums, const real* V, const real* noise, index rows
+) noexcept nogil:
+    """Add the products of the smoothed means V and of the noise, both scaled by the root of the weight."""
+    cdef index wd = s.wd, row = sums_row(s), i = 0, count
+    add_states(s, work, sums, ALL, V, rows)
+    multiply(s.n + 1, wd, rows, V + s.n, 1, s.w3, noise, wd, work.scratch, wd)
+    add_block(block_of(s, sums, MIXED), row, work.scratch, wd, s.n + 1, wd, 1)
+    while i < s.d:
+        count = min(2 * LANES, s.d - i)
+        multiply(count, wd - i, rows, noise + i, 1, wd, noise + i, wd, work.scratch, wd)
+        add_block(block_of(s, sums, NOISE) + i * row + i, row, work.scratch, wd, count, wd - i, 1)
+        i += count
+
+
+cdef inline void weigh(const System* s, real* V, real* noise, real root) noexcept nogil:
+    cdef index j
+    for j in range(2 * s.n + 1):
+        V[j] *= root
+    for j in range(s.d):
+        noise[j] *= root
+
+
+cdef inline void read_frame(const System* s, const Job* job, index frame, real* out) noexcept nogil:
+    """The frame less the centre. The padding takes whatever follows the frame."""
+    cdef index c = 0, i, at = frame * s.d, wd = s.wd, left = (job.n_frames - frame) * s.d
+    cdef const float* singles = <const float*>job.frames + at
+    cdef const double* doubles = <const double*>job.frames + at
+    cdef const real* centre = s.centre
+    cdef real part[16]
+    if left < wd:
+        memset(out, 0, wd * sizeof(real))
+        for i in range(s.d):
+            out[i] = ((singles[i] if job.single else doubles[i]) - centre[i]) - centre[wd + i]
+    elif job.single:
+        while c < wd:
+            for i in range(LANES):
+                part[i] = singles[c + i]
+            store(out + c, (load(part) - load(centre + c)) - load(centre + wd + c))
+            c += LANES
+    else:
+        while c < wd:
+            for i in range(LANES):
+                part[i] = doubles[c + i]
+            store(out + c, (load(part) - load(centre + c)) - load(centre + wd + c))
+            c += LANES
+
+
+cdef void write_state(
+    const System* s, const Job* job, index sequence, const real* a, const real* S
+) noexcept nogil:
+    cdef real* state = job.states + sequence * (s.n + 1) * s.n
+    memcpy(state, a, s.n * sizeof(real))
+    copy_block(state + s.n, s.n, S, s.wb, s.n, s.n)

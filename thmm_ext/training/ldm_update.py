@@ -1,0 +1,175 @@
+"""The M-step of a linear dynamic model: three regressions, each with the covariance of its residual.
+
+Every constraint is met in a way that cannot lower the expected log-likelihood, so EM never falls.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from thmm_ext.inference.batch import Float64Array
+from thmm_ext.inference.kalman_system import COVARIANCES, Parameters
+from thmm_ext.inference.statistics import Statistics
+
+MAX_RADIUS = 1 - 1e-6
+UNDETERMINED = 1e-12  # a direction with less of the regressors' energy than this is left as it was
+
+
+class Rules(NamedTuple):
+    fixed: tuple[str, ...]
+    diagonal: bool  # whether Q and R are
+    stable: bool
+    inertia: float
+    floors: dict[str, Float64Array]  # the least variances of each covariance that has any
+    absolute: bool  # whether the floors hold even for a covariance that starts below them
+
+
+def update(old: Parameters, statistics: Statistics, rules: Rules) -> Parameters:
+    """The parameters after one step, from the moments that `kalman.expect` took under `old`."""
+    new, origin, keep = old._asdict(), old.initial_state_mean, rules.inertia
+    n = len(origin)
+    for part in ("transition", "observation"):
+        moments = statistics[part]
+        matrix, offsets, covariance = (f"{part}_{name}" for name in ("matrices", "offsets", "covariance"))
+        if not moments[n, n] > 0:  # sequences of one frame say nothing of transitions
+            continue
+        change = _regress(moments, origin, matrix not in rules.fixed, offsets not in rules.fixed)
+        step = (1 - keep) * change
+        if part == "transition" and rules.stable and radius(new[matrix] + step[:, :n]) > MAX_RADIUS:
+            step = change = _stable_step(old, moments, step, offsets not in rules.fixed)
+        if offsets not in rules.fixed:
+            new[offsets] = new[offsets] + (step[:, n] - step[:, :n] @ origin)
+        new[matrix] = new[matrix] + step[:, :n]
+        new[covariance] = _covariance(covariance, new[covariance], _residual(moments, change), rules)
+
+    moments, name = statistics["start"], "initial_state_covariance"
+    change = moments[1:, :1] / moments[0, 0] * ("initial_state_mean" not in rules.fixed)
+    new["initial_state_mean"] = origin + (1 - keep) * change[:, 0]
+    new[name] = _covariance(name, new[name], _residual(moments, change), rules)
+    return Parameters(**new)
+
+
+def constrain(parameters: Parameters, rules: Rules) -> Parameters:
+    """Bring a starting point within the constraints, so that the first update cannot fall either."""
+    new = parameters._asdict()
+    for name in COVARIANCES:
+        if name not in rules.fixed:
+            new[name] = _shaped(name, new[name], rules)
+            if rules.absolute and name in rules.floors:
+                new[name] = _raised(new[name], rules.floors[name])
+    if rules.stable and "transition_matrices" not in rules.fixed:
+        new["transition_matrices"] = _shrunk(parameters.transition_matrices)
+    return Parameters(**new)
+
+
+def radius(matrix: Float64Array) -> float:
+    return float(np.abs(np.linalg.eigvals(matrix)).max())
+
+
+def _regress(moments: Float64Array, origin: Float64Array, matrix: bool, offsets: bool) -> Float64Array:
+    """The coefficients of the noise on [z - m | 1], through whichever of z and 1 are free."""
+    n = len(origin)
+    energy, cross = moments[: n + 1, : n + 1], moments[n + 1 :, : n + 1]
+    if matrix and offsets:
+        return cross @ _inverse(energy)
+    if not (matrix or offsets):
+        return np.zeros_like(cross)
+    basis = np.column_stack([np.eye(n), origin]) if matrix else np.eye(n + 1)[n:]
+    return cross @ basis.T @ _inverse(basis @ energy @ basis.T) @ basis
+
+
+def _inverse(energy: Float64Array) -> Float64Array:
+    """A generalised inverse that does not depend on the scale of each coordinate."""
+    scale = np.sqrt(np.maximum(energy.diagonal(), 0))
+    scale = 1 / np.where(scale > 0, scale, np.inf)
+    values, vectors = np.linalg.eigh(energy * scale * scale[:, None])
+    vectors *= scale[:, None]
+    return vectors / np.where(values > UNDETERMINED, values, np.inf) @ vectors.T
+
+
+def _residual(moments: Float64Array, change: Float64Array) -> Float64Array:
+    """The mean square of the noise less `change` times the regressors, the last of which is 1."""
+    k = change.shape[1]
+    half = change @ (moments[:k, :k] @ change.T - 2 * moments[:k, k:]) + moments[k:, k:]
+    return (half + half.T) / (2 * moments[k - 1, k - 1])
+
+
+def _covariance(name: str, old: Float64Array, best: Float64Array, rules: Rules) -> Float64Array:
+    if name in rules.fixed:
+        return old
+    best, floor = _shaped(name, best, rules), rules.floors.get(name)
+    if floor is not None and not _definite(best - np.diag(floor)):
+        if not rules.absolute:  # the old value must stay allowed, singular as it may be
+            floor = floor * np.clip(np.linalg.eigvalsh(_in_units(old, floor))[0], 0, 1)
+        if floor.all():
+            best = _shaped(name, _raised(best, floor), rules)
+    if name != "observation_covariance" and not _definite(best):
+        best = _without_rounding(best, old)
+    return best if rules.inertia == 0 else rules.inertia * old + (1 - rules.inertia) * best
+
+
+def _shaped(name: str, covariance: Float64Array, rules: Rules) -> Float64Array:
+    return (
+        np.diag(covariance.diagonal())
+        if rules.diagonal and name != "initial_state_covariance"
+        else covariance
+    )
+
+
+def _definite(matrix: Float64Array) -> bool:
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
+def _in_units(covariance: Float64Array, variances: Float64Array) -> Float64Array:
+    deviations = np.sqrt(variances)
+    return covariance / deviations / deviations[:, None]
+
+
+def _raised(covariance: Float64Array, floor: Float64Array) -> Float64Array:
+    """The likeliest covariance, given this sample one, of those that exceed diag(floor) in every direction."""
+    values, vectors = np.linalg.eigh(_in_units(covariance, floor))
+    lift = vectors * np.sqrt(floor)[:, None] * np.sqrt(np.maximum(1 - values, 0))
+    return covariance + lift @ lift.T
+
+
+def _without_rounding(covariance: Float64Array, old: Float64Array) -> Float64Array:
+    """A singular covariance, cleared of the negative variances that rounding leaves."""
+    live = (old.diagonal() > 0) & (covariance.diagonal() > 0)
+    covariance = covariance * live * live[:, None]
+    scale = np.where(live, covariance.diagonal(), 1)
+    values, vectors = np.linalg.eigh(_in_units(covariance, scale))
+    root = vectors * (np.sqrt(scale) * live)[:, None] * np.sqrt(np.maximum(values, 0))
+    return root @ root.T
+
+
+def _shrunk(matrix: Float64Array) -> Float64Array:
+    while (size := radius(matrix)) > MAX_RADIUS:
+        matrix = matrix * (MAX_RADIUS / size * (1 - 1e-9))
+    return matrix
+
+
+def _stable_step(old: Parameters, moments: Float64Array, step: Float64Array, offsets: bool) -> Float64Array:
+    """The best of several stable changes to [F | b], one of which is to leave F alone."""
+    F, origin = old.transition_matrices, old.initial_state_mean
+    n, wanted = len(F), F + step[:, :-1]
+    values, vectors = np.linalg.eig(wanted)
+    values *= np.minimum(1, MAX_RADIUS * (1 - 1e-9) / np.maximum(np.abs(values), 1e-300))
+    clipped = (vectors * values @ np.linalg.pinv(vectors)).real
+    partway = (F + 0.5**halvings * step[:, :n] for halvings in range(1, 12))
+    candidates = [F, wanted, clipped, next((G for G in partway if radius(G) <= MAX_RADIUS), F)]
+
+    def change_to(matrix: Float64Array) -> Float64Array:
+        change = _shrunk(matrix) - F
+        best_offset = (moments[n + 1 :, n] - change @ moments[:n, n]) / moments[n, n]
+        return np.column_stack([change, best_offset if offsets else change @ origin])
+
+    Q = old.transition_covariance
+    # A direction with no process noise allows no error at all: the ridge makes any there very dear.
+    precision = _inverse(
+        Q + np.diag(1e-10 * np.where(Q.diagonal() > 0, Q.diagonal(), 1e-10 * (Q.max() or 1)))
+    )
+    return min(map(change_to, candidates), key=lambda change: (precision * _residual(moments, change)).sum())
