@@ -23,7 +23,7 @@ def random_parameters(rng, n, d, rank=None):
 
 
 def build(parameters, **options):
-    return LinearDynamicModel(len(parameters.initial_state_mean), *parameters, **options)
+    return LinearDynamicModel(len(parameters[0]), *parameters, **options)
 
 
 def parameters_of(model):

@@ -142,7 +142,7 @@ def test_units_and_offsets_of_channels_change_nothing():
     )
     assert scaled.history.objective == approx(plain.history.objective, rel=1e-7)
     assert_allclose(
-        scaled.observation_covariance / np.outer(scale, scale), plain.observation_covariance, 1e-5
+        scaled.observation_covariance.numpy() / np.outer(scale, scale), plain.observation_covariance, 1e-5
     )
 
 

@@ -101,7 +101,9 @@ cdef void add_squares(
         store(squares + r * LANES, load(squares + r * LANES) + total)
 
 
-cdef void read_tile(const System* s, const Job* job, Group* g, index t, index steps, index rows) noexcept nogil:
+cdef void read_tile(
+    const System* s, const Job* job, Group* g, index t, index steps, index rows
+) noexcept nogil:
     cdef System system = s[0]  # copies, which no store can be taken to change
     cdef Job source = job[0]
     cdef real* X = g.X
@@ -112,7 +114,9 @@ cdef void read_tile(const System* s, const Job* job, Group* g, index t, index st
             read_frame(&system, &source, start + i, X + (i * rows + r) * system.wd)
 
 
-cdef real* filter_group(const System* s, const Table* table, const Job* job, Group* g, bint keep) noexcept nogil:
+cdef real* filter_group(
+    const System* s, const Table* table, const Job* job, Group* g, bint keep
+) noexcept nogil:
     """Score the group. Returns the end of the rows written to `forward`."""
     cdef index t = 0, rows = g.size, steps, w2 = s.w2, wd = s.wd
     cdef real* before = g.forward

@@ -64,7 +64,8 @@ cdef real filter_frame(
         multiply(1, s.wn, n, A + k * wa + side, 0, wa, A + k * wa + k + n, wa, work.scratch, s.wn)
         memcpy(V + 2 * n + 1, work.scratch, n * sizeof(real))
     trail.missing[d] = k
-    return 0 if k == d else -(0.5 * squares + log_det + s.log_det + (d - k) * HALF_LOG_2PI)
+    # A wholly missing frame scores exactly 0, but by a product, so that an overflow still shows as NaN.
+    return -(0.5 * squares + log_det + s.log_det + (d - k) * HALF_LOG_2PI) * (k < d)
 
 
 cdef void record_noise(
@@ -104,7 +105,9 @@ cdef void record_noise(
             squares[trail.missing[i] * sums_row(s) + trail.missing[j]] += weight * total
 
 
-cdef void add_noise(const System* s, Work* work, Trail* trail, index slot, real* sums, real weight) noexcept nogil:
+cdef void add_noise(
+    const System* s, Work* work, Trail* trail, index slot, real* sums, real weight
+) noexcept nogil:
     """Finish the noise's mean now that x is smoothed, and add its covariances with z and itself."""
     cdef index n = s.n, wd = s.wd
     cdef real* loadings = trail.loadings + slot * n * wd
@@ -163,7 +166,9 @@ cdef void smooth_block(
         add_frames(s, work, job.sums, trail.V, trail.noise, count)
 
 
-cdef void run_sequence(const System* s, Work* work, const Job* job, Trail* trail, index sequence) noexcept nogil:
+cdef void run_sequence(
+    const System* s, Work* work, const Job* job, Trail* trail, index sequence
+) noexcept nogil:
     cdef index n = s.n, first = job.offsets[sequence], stop = job.offsets[sequence + 1], frame, i, count
     cdef index factor = n * s.wb, blocks = (stop - first + BLOCK - 1) // BLOCK, block
     cdef real weight = 1 if job.weights == NULL else job.weights[sequence]

@@ -110,7 +110,9 @@ cdef void triangularise(
         top += 1
 
 
-cdef void lay_out(const System* s, Work* work, const real* S, index rows, index k, index sides) noexcept nogil:
+cdef void lay_out(
+    const System* s, Work* work, const real* S, index rows, index k, index sides
+) noexcept nogil:
     """A = [. | (S C)' | 0 | .] above [0 | I | I | 0], with k columns before and `sides` after to fill in."""
     cdef index n = s.n, i, j, wa = padded(k + 2 * s.n + sides), wp = padded(s.p)
     work.wa = wa

@@ -70,8 +70,9 @@ class Pass:
 
         parts = parallel_map(run_chunk, self._chunks(self.complete, True) + self._chunks(self.general, False))
         if np.isnan(self.scores).any():
+            place = batch.name(int(np.isnan(self.scores).argmax()))
             raise ValueError(
-                f"The state's mean or variance overflowed in {batch.name(int(np.isnan(self.scores).argmax()))}. "
+                f"The state's mean or variance overflowed in {place}. "
                 "Rescale the data, or keep the eigenvalues of transition_matrices at most 1 in size."
             )
         return parts
@@ -110,7 +111,7 @@ def expect(system: System, batch: Batch) -> tuple[Float64Array, Statistics]:
 
     With v = [z - m | 1], "observation" holds those of [v | the frame's noise] over all frames, "transition"
     those of [v | the next process noise] over all but last frames, and "start" those of [1 | z - m] over
-    first frames. Moments of the noises, unlike those of frames and next states, leave nothing large to cancel.
+    first frames. Moments of the noises, unlike those of frames and states, leave nothing large to cancel.
     """
     n, d, run = system.n_states, system.n_features, Pass(system, batch)
     parts = run.run(run.filter.new_sums, smooth=True, weights=batch.weights)
@@ -192,7 +193,7 @@ def sample(system: System, count: int, length: int, rng: np.random.Generator) ->
     frames = states.reshape(-1, n) @ H.T + rng.standard_normal((count * length, d)) @ system.noise.T
     if not np.isfinite(frames).all():
         raise ValueError(
-            f"The state overflows within {length} frames, since transition_matrices has an eigenvalue above 1. "
+            f"The state overflows within {length} frames, as transition_matrices is unstable. "
             "Ask for fewer frames, or fit with stable=True."
         )
     return (frames + system.centre[0]).reshape(count, length, d)

@@ -1,5 +1,6 @@
 """A linear-Gaussian system's parameters, their checks, and the form that the Kalman kernel takes them in."""
 
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from thmm_ext.inference.validation import as_array
 
 ROUNDING = 1e-6  # the asymmetry or negative eigenvalue that a correlation matrix may owe to float32
 TABLE_STEPS = 4096
-TABLE_BYTES = 1 << 25
+TABLE_BYTES = 1 << 27
 
 
 class Parameters(NamedTuple):
@@ -37,6 +38,8 @@ def as_parameter(name: str, value: Any) -> Float64Array:
         array = as_array(value).astype(np.float64, order="C", casting="same_kind")
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a regular array of real numbers.") from None
+    if array.size == 0:
+        raise ValueError(f"{name} is empty. Pass None to have it taken from the data.")
     if array.ndim > len(AXES[name]):
         raise ValueError(
             f"{name} has shape {array.shape}, as if it varied with time, but must be the same at every frame."
@@ -102,6 +105,9 @@ class System:
         self.centre = np.array([centre, centre - centre.astype(np.float64)], np.float64)
         self._most_steps = max(min(TABLE_STEPS, TABLE_BYTES // (128 * (n_states + 2) ** 2)), 1)
         self._filter: Any = None
+
+    def checksum(self) -> int:
+        return zlib.crc32(b"".join(value.tobytes() for value in self.parameters))
 
     def filter_for(self, length: int) -> Any:
         """The kernel's filter, its gains tabulated for `length` frames, or until steady, or to the limit."""

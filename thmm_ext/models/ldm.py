@@ -27,6 +27,8 @@ from thmm_ext.models.recipe import remembered
 from thmm_ext.training import ldm_start, ldm_update
 from thmm_ext.training.sources import InMemory, Source
 
+MAX_STATES = 512
+
 
 class LinearDynamicModel(SequenceModel):
     """z_1 ~ N(m, P), z_t = F z_t-1 + b + N(0, Q), x_t = H z_t + d + N(0, R).
@@ -69,11 +71,16 @@ class LinearDynamicModel(SequenceModel):
         given = {name: value for name, value in locals().items() if name in NAMES}
         super().__init__(**options)
         self.n_states = arguments.count("n_states", n_states)
+        if self.n_states > MAX_STATES:
+            raise ValueError(
+                f"n_states is {n_states}, but may be at most {MAX_STATES}: the cost is its cube."
+            )
         self.covariance_type = arguments.choice("covariance_type", covariance_type, ("full", "diag"))
         self.fixed = _names(fixed)
         self.stable = bool(stable)
         self.min_variance = None if min_variance is None else arguments.amount("min_variance", min_variance)
         self._floors: dict[str, Float64Array] = {}  # the relative ones, from the data last trained on
+        self._summarized_under: int | None = None
         for name in NAMES:
             setattr(self, name, given[name])
         for name in COVARIANCES[:2] if covariance_type == "diag" else ():
@@ -126,17 +133,26 @@ class LinearDynamicModel(SequenceModel):
         return [path.transpose(0, 1) for path in paths] if isinstance(paths, list) else paths.transpose(1, 2)
 
     def summarize(self, X: Any, sample_weight: Any = None, priors: Any = None) -> torch.Tensor:
-        batch = as_batch(X, self.d, sample_weight, _no_priors(priors), self.columns)
+        _no_priors(priors)
+        batch = as_batch(X, self.d, sample_weight, columns=self.columns)
+        self._check_summaries()
         scores = super().summarize(batch)
+        self.__dict__["_summarized_under"] = self._system().checksum()
         if not self._floors and batch.weighted_frames > 0:
             self._set_floors(InMemory(batch))
         return scores
 
+    def from_summaries(self) -> None:
+        self._check_summaries()
+        super().from_summaries()
+
     def fit(self, X: Any, sample_weight: Any = None, priors: Any = None) -> Self:
-        return super().fit(X, sample_weight, _no_priors(priors))
+        _no_priors(priors)
+        return super().fit(X, sample_weight)
 
     def log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
-        return super().log_probability(X, _no_priors(priors))
+        _no_priors(priors)
+        return super().log_probability(X)
 
     @property
     def n_parameters(self) -> int:
@@ -153,9 +169,8 @@ class LinearDynamicModel(SequenceModel):
         return total
 
     def extra_repr(self) -> str:
-        shown = {"n_states": self.n_states, "d": self.d, "covariance_type": self.covariance_type}
-        shown |= {"fixed": self.fixed, "stable": self.stable}
-        return ", ".join(f"{name}={value!r}" for name, value in shown.items() if value)
+        shown = ("n_states", "d", "covariance_type", "fixed", "stable")
+        return ", ".join(f"{name}={value!r}" for name in shown if (value := getattr(self, name)))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in NAMES:
@@ -204,6 +219,19 @@ class LinearDynamicModel(SequenceModel):
         for name, value in zip(NAMES, parameters, strict=True):
             getattr(self, name).data.copy_(torch.from_numpy(value))
         self.__dict__["_cache_system"] = [(value.shape, value.tobytes()) for value in parameters], system
+
+    def _check_summaries(self) -> None:
+        """The statistics are of residuals, which mean nothing under other parameters."""
+        if self._summaries and self._summarized_under not in (None, self._system().checksum()):
+            self._reset_cache()
+            raise ValueError(
+                "The parameters were edited after summarize, so the statistics held no longer apply and "
+                "were dropped. Call summarize again."
+            )
+
+    def _reset_cache(self) -> None:
+        super()._reset_cache()
+        self.__dict__["_summarized_under"] = None
 
     def _generator(self, random_state: Any) -> np.random.Generator:
         return arguments.generator(self.random_state if random_state is None else random_state)

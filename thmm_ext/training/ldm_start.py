@@ -6,8 +6,11 @@ import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.kalman_system import COVARIANCES, Parameters
+from thmm_ext.training.ldm_update import clipped
+from thmm_ext.training.sources import InMemory
 
 RELATIVE_FLOOR = 1e-6
+START_VALUES = 4_000_000  # bounds the memory that guessing the states takes
 FLOOR_FRAMES = 10_000  # enough to tell a channel's order of magnitude
 
 
@@ -54,6 +57,7 @@ def initial_parameters(
     sample: Batch, n_states: int, given: dict[str, Float64Array], rng: np.random.Generator
 ) -> Parameters:
     """Guess the states, and regress on them for each parameter that is not `given`."""
+    sample = InMemory(sample).sample(START_VALUES // (n_states + 2 * sample.n_features) + 1)
     channels = describe(sample)
     frames, weights, moves = channels.frames, channels.weights, channels.moves
     offsets = given.get("observation_offsets", channels.mean)
@@ -76,7 +80,8 @@ def initial_parameters(
     before, after = states[:-1], states[1:] - given.get("transition_offsets", 0)
     if (F := given.get("transition_matrices")) is None:
         centred = before if "transition_offsets" in given else before - moves @ before
-        F = _regress(after, centred, moves) if moves.any() else 0.5 * np.eye(n_states)
+        # A mode that explodes by chance, in a state that the frames barely see, would soon swamp the rest.
+        F = clipped(_regress(after, centred, moves)) if moves.any() else 0.5 * np.eye(n_states)
     errors = after - before @ F.T
     drift = np.zeros(n_states) if "transition_offsets" in given else moves @ errors
     Q = _second_moment(errors - drift, moves) + np.diag(np.where(steps > 0, 0.05 * steps, 0.75 * size))

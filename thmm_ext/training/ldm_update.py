@@ -66,6 +66,15 @@ def radius(matrix: Float64Array) -> float:
     return float(np.abs(np.linalg.eigvals(matrix)).max())
 
 
+def clipped(matrix: Float64Array) -> Float64Array:
+    """The matrix with its unstable eigenvalues, and only those, brought inside the unit circle."""
+    values, vectors = np.linalg.eig(matrix)
+    if np.abs(values).max() <= MAX_RADIUS:
+        return matrix
+    values *= np.minimum(1, MAX_RADIUS * (1 - 1e-9) / np.maximum(np.abs(values), 1e-300))
+    return _shrunk((vectors * values @ np.linalg.pinv(vectors)).real)
+
+
 def _regress(moments: Float64Array, origin: Float64Array, matrix: bool, offsets: bool) -> Float64Array:
     """The coefficients of the noise on [z - m | 1], through whichever of z and 1 are free."""
     n = len(origin)
@@ -130,7 +139,7 @@ def _in_units(covariance: Float64Array, variances: Float64Array) -> Float64Array
 
 
 def _raised(covariance: Float64Array, floor: Float64Array) -> Float64Array:
-    """The likeliest covariance, given this sample one, of those that exceed diag(floor) in every direction."""
+    """Given a sample covariance, the likeliest of those that exceed diag(floor) in every direction."""
     values, vectors = np.linalg.eigh(_in_units(covariance, floor))
     lift = vectors * np.sqrt(floor)[:, None] * np.sqrt(np.maximum(1 - values, 0))
     return covariance + lift @ lift.T
@@ -156,11 +165,8 @@ def _stable_step(old: Parameters, moments: Float64Array, step: Float64Array, off
     """The best of several stable changes to [F | b], one of which is to leave F alone."""
     F, origin = old.transition_matrices, old.initial_state_mean
     n, wanted = len(F), F + step[:, :-1]
-    values, vectors = np.linalg.eig(wanted)
-    values *= np.minimum(1, MAX_RADIUS * (1 - 1e-9) / np.maximum(np.abs(values), 1e-300))
-    clipped = (vectors * values @ np.linalg.pinv(vectors)).real
     partway = (F + 0.5**halvings * step[:, :n] for halvings in range(1, 12))
-    candidates = [F, wanted, clipped, next((G for G in partway if radius(G) <= MAX_RADIUS), F)]
+    candidates = [F, wanted, clipped(wanted), next((G for G in partway if radius(G) <= MAX_RADIUS), F)]
 
     def change_to(matrix: Float64Array) -> Float64Array:
         change = _shrunk(matrix) - F
