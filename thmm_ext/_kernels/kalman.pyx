@@ -171,3 +171,24 @@ def propagate(const real[:, ::1] F, real[:, :, ::1] z):
                     for k in range(z.shape[2]):
                         total += F[j, k] * z[i, t - 1, k]
                     z[i, t, j] = total
+
+
+def product(const real[:, :] a, const real[:, :] b):
+    """a @ b on this thread, for aligned arrays."""
+    cdef index rows = a.shape[0], depth = a.shape[1], width = padded(b.shape[1]), r = 0, k = 0, tall, deep
+    cdef index down = a.strides[0] // <index>sizeof(real), across = a.strides[1] // <index>sizeof(real)
+    cdef Arena arena = Arena()
+    cdef real* panel = arena.reals(TILE * width)
+    cdef real* part = arena.reals(TILE * width)
+    cdef real[:, ::1] out = np.zeros((rows, width))
+    with nogil:
+        while k < depth:
+            deep, r = min(depth - k, TILE), 0
+            place(panel, width, b[k : k + deep])
+            while r < rows:
+                tall = min(rows - r, TILE)
+                multiply(tall, width, deep, &a[r, k], down, across, panel, width, part, width)
+                add_block(&out[r, 0], width, part, width, tall, width, 1)
+                r += tall
+            k += deep
+    return np.asarray(out)[:, : b.shape[1]]

@@ -64,8 +64,10 @@ cdef real filter_frame(
         multiply(1, s.wn, n, A + k * wa + side, 0, wa, A + k * wa + k + n, wa, work.scratch, s.wn)
         memcpy(V + 2 * n + 1, work.scratch, n * sizeof(real))
     trail.missing[d] = k
-    # A wholly missing frame scores exactly 0, but by a product, so that an overflow still shows as NaN.
-    return -(0.5 * squares + log_det + s.log_det + (d - k) * HALF_LOG_2PI) * (k < d)
+    for i in range(n):
+        if not fabs(trail.filtered[i]) + fabs(work.Sf[i * s.wn + i]) < INFINITY:
+            return NAN  # a wholly missing frame would hide the overflow
+    return 0 if k == d else -(0.5 * squares + log_det + s.log_det + (d - k) * HALF_LOG_2PI)
 
 
 cdef void record_noise(

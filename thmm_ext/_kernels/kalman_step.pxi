@@ -5,7 +5,7 @@
 # a rest that no later frame sees. Smoothing undoes the rotations, so it inverts no covariance, and
 # singular ones need no care of their own.
 
-from libc.math cimport copysign, fabs, log, sqrt
+from libc.math cimport NAN, copysign, fabs, log, sqrt
 
 cdef struct System:
     index n, d, p  # states, features, and the smaller of the two

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
+from thmm_ext.inference.dispatch import kernel
 from thmm_ext.inference.kalman_system import System
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.threads import parallel_map
@@ -197,3 +198,8 @@ def sample(system: System, count: int, length: int, rng: np.random.Generator) ->
             "Ask for fewer frames, or fit with stable=True."
         )
     return (frames + system.centre[0]).reshape(count, length, d)
+
+
+def product(a: Float64Array, b: Float64Array) -> Float64Array:
+    """a @ b for as many rows as there are frames. BLAS would wake threads that then spin beside ours."""
+    return kernel("kalman", np.float64, b.shape[1]).product(a, b)

@@ -4,6 +4,7 @@ import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dsyev
 
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.dispatch import kernel
@@ -56,6 +57,11 @@ def check_entries(name: str, value: Float64Array, n_states: int, n_features: int
         raise ValueError(f"{name} holds {value[~np.isfinite(value)][0]}, but must be finite.")
 
 
+def eigh(matrix: Float64Array) -> tuple[Float64Array, Float64Array]:
+    """As numpy's, whose algorithm wakes BLAS threads from 26 rows up and then takes many times as long."""
+    return dsyev(matrix)[:2] if len(matrix) <= 128 else np.linalg.eigh(matrix)
+
+
 def factor(name: str, covariance: Float64Array) -> Float64Array:
     """L with L L' = `covariance`. Only the observation noise must be definite, and gets a triangular one."""
     if not (covariance == covariance.T).all():
@@ -70,7 +76,7 @@ def factor(name: str, covariance: Float64Array) -> Float64Array:
     # Scaled to correlations, so that a small variance is not lost beside a large one.
     deviations = np.sqrt(np.abs(covariance.diagonal()))
     scale = np.where(deviations > 0, deviations, deviations.max() or 1)
-    values, vectors = np.linalg.eigh(covariance / np.outer(scale, scale))
+    values, vectors = eigh(covariance / np.outer(scale, scale))
     if values[0] < -ROUNDING:
         raise ValueError(
             f"{name} has a negative variance in some direction, so it is not a covariance matrix."

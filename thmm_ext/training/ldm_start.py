@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array
-from thmm_ext.inference.kalman_system import COVARIANCES, Parameters
+from thmm_ext.inference.kalman import product
+from thmm_ext.inference.kalman_system import COVARIANCES, Parameters, eigh
 from thmm_ext.training.ldm_update import clipped
 from thmm_ext.training.sources import InMemory
 
@@ -32,7 +33,7 @@ def describe(sample: Batch) -> Channels:
             column[gaps] = np.interp(gaps, seen, column[seen]) if len(seen) else 0
     mean = frames[weights.argmax()].copy()  # first, so that a constant channel becomes exactly 0
     frames -= mean
-    rest = np.einsum("t,tj->j", weights, frames)
+    rest = _mean(frames, weights)
     frames -= rest
     mean += rest
     moves = weights[1:].copy()
@@ -66,29 +67,29 @@ def initial_parameters(
     deviations = np.sqrt(channels.variance)
 
     if (H := given.get("observation_matrices")) is not None:
-        states = frames / deviations @ np.linalg.pinv(H / deviations[:, None]).T
+        states = product(frames / deviations, np.linalg.pinv(H / deviations[:, None]).T)
     else:
         states = _components(frames / deviations, weights, sample, n_states, rng)
         H = _regress(frames, states, weights)
         # Nothing would ever move a column of zeros, and restarts should differ.
         H += 0.05 * np.sqrt(channels.noise)[:, None] * rng.standard_normal(H.shape)
-    R = _second_moment(frames - states @ H.T, weights) + np.diag(0.1 * channels.noise)
+    R = _second_moment(frames - product(states, H.T), weights) + np.diag(0.1 * channels.noise)
 
-    size = _mean_square(states - weights @ states, weights)
+    size = _mean_square(states - _mean(states, weights), weights)
     size = np.where(size > 0, size, 1)
     steps = _mean_square(np.diff(states, axis=0), moves)
     before, after = states[:-1], states[1:] - given.get("transition_offsets", 0)
     if (F := given.get("transition_matrices")) is None:
-        centred = before if "transition_offsets" in given else before - moves @ before
+        centred = before if "transition_offsets" in given else before - _mean(before, moves)
         # A mode that explodes by chance, in a state that the frames barely see, would soon swamp the rest.
         F = clipped(_regress(after, centred, moves)) if moves.any() else 0.5 * np.eye(n_states)
-    errors = after - before @ F.T
-    drift = np.zeros(n_states) if "transition_offsets" in given else moves @ errors
+    errors = after - product(before, F.T)
+    drift = np.zeros(n_states) if "transition_offsets" in given else _mean(errors, moves)
     Q = _second_moment(errors - drift, moves) + np.diag(np.where(steps > 0, 0.05 * steps, 0.75 * size))
 
     first, share = states[sample.offsets[:-1]], weights[sample.offsets[:-1]]
     share = share / share.sum()
-    mean = given.get("initial_state_mean", share @ first)
+    mean = given.get("initial_state_mean", _mean(first, share))
     P = _second_moment(first - mean, share) + np.diag(0.1 * size)
     return Parameters(F, H, Q, R, drift, offsets, mean, P)._replace(**given)
 
@@ -105,11 +106,11 @@ def _components(
     windows = frames[np.minimum(np.arange(len(frames))[:, None] + lags, last[:, None])].reshape(
         len(frames), -1
     )
-    values, vectors = np.linalg.eigh(_second_moment(windows, weights))
+    values, vectors = eigh(_second_moment(windows, weights))
     values, vectors = values[::-1][:n_states], vectors[:, ::-1][:, :n_states]
     live = values > 1e-10 * values[0]
     signs = np.where(np.cos(np.arange(len(vectors))) @ vectors < 0, -1, 1)  # rounding must not choose them
-    states = windows @ (vectors * signs / np.sqrt(np.where(live, values, 1)))
+    states = product(windows, vectors * signs / np.sqrt(np.where(live, values, 1)))
     states[:, ~live] = rng.standard_normal((len(states), (~live).sum()))
     return states
 
@@ -117,12 +118,16 @@ def _components(
 def _regress(targets: Float64Array, states: Float64Array, weights: Float64Array) -> Float64Array:
     energy = _second_moment(states, weights)
     ridge = np.where(energy.diagonal() > 0, 1e-6 * energy.diagonal(), 1)
-    return np.linalg.solve(energy + np.diag(ridge), (states * weights[:, None]).T @ targets).T.copy()
+    return np.linalg.solve(energy + np.diag(ridge), product((states * weights[:, None]).T, targets)).T.copy()
 
 
 def _second_moment(rows: Float64Array, weights: Float64Array) -> Float64Array:
     scaled = rows * np.sqrt(weights)[:, None]
-    return scaled.T @ scaled
+    return product(scaled.T, scaled)
+
+
+def _mean(rows: Float64Array, weights: Float64Array) -> Float64Array:
+    return np.einsum("t,tj->j", weights, rows)
 
 
 def _mean_square(rows: Float64Array, weights: Float64Array) -> Float64Array:

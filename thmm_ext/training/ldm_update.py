@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from thmm_ext.inference.batch import Float64Array
-from thmm_ext.inference.kalman_system import COVARIANCES, Parameters
+from thmm_ext.inference.kalman_system import COVARIANCES, Parameters, eigh
 from thmm_ext.inference.statistics import Statistics
 
 MAX_RADIUS = 1 - 1e-6
@@ -91,7 +91,7 @@ def _inverse(energy: Float64Array) -> Float64Array:
     """A generalised inverse that does not depend on the scale of each coordinate."""
     scale = np.sqrt(np.maximum(energy.diagonal(), 0))
     scale = 1 / np.where(scale > 0, scale, np.inf)
-    values, vectors = np.linalg.eigh(energy * scale * scale[:, None])
+    values, vectors = eigh(energy * scale * scale[:, None])
     vectors *= scale[:, None]
     return vectors / np.where(values > UNDETERMINED, values, np.inf) @ vectors.T
 
@@ -107,13 +107,14 @@ def _covariance(name: str, old: Float64Array, best: Float64Array, rules: Rules) 
     if name in rules.fixed:
         return old
     best, floor = _shaped(name, best, rules), rules.floors.get(name)
-    if floor is not None and not _definite(best - np.diag(floor)):
-        if not rules.absolute:  # the old value must stay allowed, singular as it may be
+    if not _definite(best if floor is None else best - np.diag(floor)):
+        if floor is not None and not rules.absolute:  # the old value must stay allowed, even if singular
             floor = floor * np.clip(np.linalg.eigvalsh(_in_units(old, floor))[0], 0, 1)
-        if floor.all():
-            best = _shaped(name, _raised(best, floor), rules)
-    if name != "observation_covariance" and not _definite(best):
-        best = _without_rounding(best, old)
+        if floor is not None and floor.all():
+            best = _raised(best, floor)
+        if name != "observation_covariance" and not _definite(best):
+            best = _without_rounding(best, old)
+        best = _shaped(name, best, rules)
     return best if rules.inertia == 0 else rules.inertia * old + (1 - rules.inertia) * best
 
 
@@ -140,7 +141,7 @@ def _in_units(covariance: Float64Array, variances: Float64Array) -> Float64Array
 
 def _raised(covariance: Float64Array, floor: Float64Array) -> Float64Array:
     """Given a sample covariance, the likeliest of those that exceed diag(floor) in every direction."""
-    values, vectors = np.linalg.eigh(_in_units(covariance, floor))
+    values, vectors = eigh(_in_units(covariance, floor))
     lift = vectors * np.sqrt(floor)[:, None] * np.sqrt(np.maximum(1 - values, 0))
     return covariance + lift @ lift.T
 
@@ -150,7 +151,7 @@ def _without_rounding(covariance: Float64Array, old: Float64Array) -> Float64Arr
     live = (old.diagonal() > 0) & (covariance.diagonal() > 0)
     covariance = covariance * live * live[:, None]
     scale = np.where(live, covariance.diagonal(), 1)
-    values, vectors = np.linalg.eigh(_in_units(covariance, scale))
+    values, vectors = eigh(_in_units(covariance, scale))
     root = vectors * (np.sqrt(scale) * live)[:, None] * np.sqrt(np.maximum(values, 0))
     return root @ root.T
 
