@@ -1,0 +1,64 @@
+"""A chain model for each label, seen as one score a frame for each of its states."""
+
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.emissions.probabilities import log
+from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.densities import Pool
+from thmm_ext.inference.semimarkov_search import LabelChains
+from thmm_ext.inference.threads import parallel_map
+from thmm_ext.models.temporal_hmm import TemporalHMM
+
+CHUNK = 2048  # frames whose densities under one model stay in the cache
+MIXING_STEPS = 8
+EARLY_EXIT = 3.0
+
+
+def label_chains(models: list[Any], lengths: IndexArray, labels: IndexArray) -> LabelChains:
+    """Each HMM's chain of states. A GMM is one state."""
+    if not isinstance(models[0], TemporalHMM):
+        return LabelChains(*(np.zeros((len(models), *shape)) for shape in [(1,), (1, 1), (1,)]))
+    chains = [model._state_chain() for model in models]
+    entry, within, exits = (
+        np.concatenate([getattr(c, name) for c in chains]) for name in ("starts", "within", "ends")
+    )
+    return LabelChains(entry, within, with_early_exits(exits, lengths, labels))
+
+
+def with_early_exits(exits: Float64Array, lengths: IndexArray, labels: IndexArray) -> Float64Array:
+    """Let a segment end in any cell, about as often as its label's examples were shorter than its cells."""
+    n, cells = exits.shape
+    share = (np.bincount(labels, lengths < cells, n) + 1e-3) / (np.bincount(labels, minlength=n) + 1)
+    return np.where(exits > -np.inf, exits, EARLY_EXIT * np.log(share)[:, None])
+
+
+def frames_suffice(model: Any) -> bool:
+    """Whether a path through `state_scores` is a path of the model itself."""
+    return isinstance(model, TemporalHMM) and model.network().chain.n_cells == model.k
+
+
+def state_scores(models: list[Any], batch: Batch, n_states: int) -> FloatArray:
+    """(frames, labels, states). A chain of components counts as the mixture that it settles to."""
+    out = np.empty((len(models), len(batch.frames), n_states), batch.frames.dtype)
+
+    def fill(label: int) -> None:
+        network = models[label].network()
+        chain, densities, pool = network.chain, network.densities(batch), None
+        if chain.n_cells > n_states:
+            shares, moves = np.exp(chain.entry), np.exp(chain.within)
+            for _ in range(MIXING_STEPS):
+                shares = 0.1 * np.exp(chain.entry) + 0.9 * np.einsum("jm,jmk->jk", shares, moves)
+            pool = Pool(np.append(0, chain.sizes.cumsum()), log(shares[chain.live]), densities.dtype)
+        for start in range(0, len(batch.frames), CHUNK):
+            stop = min(start + CHUNK, len(batch.frames))
+            rows = densities.evaluate(start, stop, 0 if pool is None else pool.stride)[0]
+            if pool is not None:
+                if chain.n_columns < chain.n_cells:
+                    rows[:, : chain.n_cells] = np.tile(rows[:, : chain.n_columns], n_states)
+                rows = pool.densities(rows, 0, keep_shares=False)[0]
+            out[label, start:stop] = rows[:, :n_states]
+
+    parallel_map(fill, range(len(models)))
+    return np.ascontiguousarray(out.transpose(1, 0, 2))

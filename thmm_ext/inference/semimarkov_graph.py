@@ -1,0 +1,65 @@
+"""The semi-Markov recursion over a graph of scored segments, under a label model of any order."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thmm_ext.inference.batch import Float64Array, IndexArray
+from thmm_ext.inference.dispatch import kernel
+
+
+def power(log_values: Any, exponent: float) -> Any:
+    """The log of a probability raised to `exponent`, where even 0 ** 0 is 1."""
+    return log_values * exponent if exponent else np.zeros_like(log_values)
+
+
+class Automaton(NamedTuple):
+    """A model of label sequences. State 0 starts a sequence, and nothing leads back to it."""
+
+    table: Float64Array  # (states, labels): the log weight of each next label
+    following: NDArray[np.int32]  # (states, labels): the state that it leads to
+    ends: Float64Array  # (states,): the log weight of stopping
+
+    def scaled(self, exponent: float, penalty: float = 0.0) -> "Automaton":
+        """Every weight raised to `exponent`, and `penalty` taken off for each label."""
+        return Automaton(power(self.table, exponent) - penalty, self.following, power(self.ends, exponent))
+
+    def bigram(self) -> tuple[Float64Array, Float64Array, Float64Array]:
+        """Starts, edges and ends over labels, if one label decides the state."""
+        states = self.following[0]
+        return self.table[0], self.table[states], self.ends[states]
+
+    def after(self, labels: IndexArray) -> "Automaton":
+        """The automaton that starts where these labels leave this one."""
+        state = 0
+        for label in labels:
+            state = self.following[state, label]
+        copies = [part.copy() for part in self]
+        for part in copies:
+            part[0] = part[state]
+        return Automaton(*copies)
+
+
+class Graph(NamedTuple):
+    """Arcs in the order of their stops. A path runs from node 0 to node `last`."""
+
+    starts: NDArray[np.int32]
+    stops: NDArray[np.int32]
+    labels: NDArray[np.int32]
+    last: int
+
+    def take(self, arcs: Any) -> "Graph":
+        return Graph(self.starts[arcs], self.stops[arcs], self.labels[arcs], self.last)
+
+    def posteriors(self, scores: Float64Array, automaton: Automaton) -> tuple[float, Float64Array]:
+        """The log of the sum over all paths, and each arc's share of it."""
+        return self._compiled(scores, automaton).posteriors()
+
+    def best(self, scores: Float64Array, automaton: Automaton, n: int = 1) -> list[tuple[float, IndexArray]]:
+        """The score and arcs of the best path for each of the `n` best label sequences, if there are any."""
+        return self._compiled(scores, automaton).best(n)
+
+    def _compiled(self, scores: Float64Array, automaton: Automaton) -> Any:
+        scores = np.ascontiguousarray(scores, np.float64)
+        return kernel("semimarkov", np.float64, width=1).Graph(*self, scores, *automaton)
