@@ -1,3 +1,4 @@
+import mpmath
 import numpy as np
 import pytest
 import torch
@@ -154,3 +155,45 @@ def test_samples_have_the_joint_prior():
     _, mean, joint = condition(parameters, np.full((3, 2), np.nan))
     assert_allclose(X.reshape(-1, 6).mean(0), mean[6:], atol=0.05)
     assert_allclose(np.cov(X.reshape(-1, 6).T), joint[6:, 6:], atol=0.02 * joint.max())
+
+
+def eighty_digit_score(parameters, x):
+    with mpmath.workdps(80):
+        F, H, Q, R, b, d, m, P = (np.frompyfunc(mpmath.mpf, 1, 1)(value) for value in parameters)
+        total = 0
+        for frame in x:
+            if (seen := ~np.isnan(frame)).any():
+                error, S = (
+                    frame[seen] - H[seen] @ m - d[seen],
+                    H[seen] @ P @ H[seen].T + R[np.ix_(seen, seen)],
+                )
+                S = mpmath.matrix(S.tolist())
+                inverse = np.array((S**-1).tolist())
+                total -= (error @ inverse @ error + mpmath.log(mpmath.det(2 * mpmath.pi * S))) / 2
+                gain = P @ H[seen].T @ inverse
+                m, P = m + gain @ error, P - gain @ H[seen] @ P
+            m, P = F @ m + b, F @ P @ F.T + Q
+        return float(total)
+
+
+@pytest.mark.parametrize("share", [0, 0.3])
+@pytest.mark.parametrize(("n", "d"), [(3, 1), (3, 2), (2, 4)])
+@pytest.mark.parametrize("hard", ["vague start", "tiny noise", "scales", "distant state"])
+def test_hard_systems_match_eighty_digit_arithmetic(hard, n, d, share):
+    rng = np.random.default_rng(n + d)
+    F, H, Q, R, b, offsets, m, P = random_parameters(rng, n, d)
+    if hard == "vague start":
+        P = 1e10 * P
+    elif hard == "tiny noise":
+        R = 1e-10 * R
+    elif hard == "scales":
+        states, channels = np.geomspace(1e-4, 1e4, n), np.geomspace(1e-6, 1e6, d)
+        F, H = F * np.outer(states, 1 / states), H * np.outer(channels, 1 / states)
+        Q, P, R = Q * np.outer(states, states), P * np.outer(states, states), R * np.outer(channels, channels)
+        b, m, offsets = b * states, m * states, offsets * channels
+    else:
+        F, m = np.eye(n), 1e8 * m
+    parameters = (F, H, Q, R, b, offsets, m, P)
+    x = with_gaps(rng, build(parameters).sample(1, 12, 0)[0].numpy(), share)
+    score = build(parameters).log_probability([x]).item()
+    assert score == approx(eighty_digit_score(parameters, x), rel=1e-9)

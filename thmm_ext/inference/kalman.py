@@ -188,16 +188,17 @@ def sample(system: System, count: int, length: int, rng: np.random.Generator) ->
     """(count, length, features): sequences drawn from the system."""
     n, d, (F, H, *_) = system.n_states, system.n_features, system.parameters
     shocks = rng.standard_normal((count, length, n))
-    states = (shocks.reshape(-1, n) @ system.process.T + system.drift).reshape(shocks.shape)
-    states[:, 0] = shocks[:, 0] @ system.start.T
+    states = (product(shocks.reshape(-1, n), system.process.T) + system.drift).reshape(shocks.shape)
+    states[:, 0] = product(shocks[:, 0], system.start.T)
     system.kernel.propagate(np.ascontiguousarray(F), states)
-    frames = states.reshape(-1, n) @ H.T + rng.standard_normal((count * length, d)) @ system.noise.T
+    frames = product(rng.standard_normal((count * length, d)), system.noise.T) + system.centre[0]
+    frames += product(states.reshape(-1, n), H.T)
     if not np.isfinite(frames).all():
         raise ValueError(
             f"The state overflows within {length} frames, as transition_matrices is unstable. "
             "Ask for fewer frames, or fit with stable=True."
         )
-    return (frames + system.centre[0]).reshape(count, length, d)
+    return frames.reshape(count, length, d)
 
 
 def product(a: Float64Array, b: Float64Array) -> Float64Array:
