@@ -12,7 +12,7 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 KERNELS = Path("thmm_ext/_kernels")
-PRECISIONS = {"float32": ("float", "int32_t"), "float64": ("double", "int64_t")}
+PRECISIONS = {"float32": ("float", "uint32_t"), "float64": ("double", "uint64_t")}
 SANITIZE = bool(os.environ.get("THMM_SANITIZE"))
 
 # Name: (bytes in a vector, flags). No -ffast-math: it would turn on flush-to-zero for the whole process.

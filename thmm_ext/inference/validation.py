@@ -49,7 +49,7 @@ def as_batch(
 
     DataFrames are read in the order of `columns`, or else of the first one. Errors count sequences from `first`.
     """
-    batch = X if isinstance(X, Batch) else _pack(X, n_features, columns, first)
+    batch = X if isinstance(X, Batch) else _scanned(_packed(X, n_features, columns, first))
     if n_features is not None and batch.n_features != n_features:
         raise ValueError(f"{batch.name(0)} has {batch.n_features} features, but the model has {n_features}.")
     if sample_weight is not None:
@@ -59,7 +59,19 @@ def as_batch(
     return batch
 
 
-def _pack(X: Any, n_features: int | None, columns: tuple[str, ...] | None, first: int) -> Batch:
+def as_log_densities(emissions: Any, n_states: int) -> Batch:
+    """Log densities in the form of X, with a column for each state. They may be -inf."""
+    batch = _packed(emissions, n_states, None, 0)
+    batch.frames = batch.frames.astype(np.float64)
+    if batch.n_features != n_states:
+        raise ValueError(f"emissions has {batch.n_features} columns, but the model has {n_states} states.")
+    if len(wrong := np.argwhere(~(batch.frames < np.inf))):
+        frame, state = wrong[0]
+        raise ValueError(f"emissions is {batch.frames[frame, state]} at {batch.place(frame)}, state {state}.")
+    return batch
+
+
+def _packed(X: Any, n_features: int | None, columns: tuple[str, ...] | None, first: int) -> Batch:
     if hasattr(X, "ndim") and not (X.ndim == 1 and X.dtype == object):
         if X.ndim == 2:
             raise ValueError(AMBIGUOUS.format(shape=tuple(X.shape)))
@@ -83,7 +95,7 @@ def _pack(X: Any, n_features: int | None, columns: tuple[str, ...] | None, first
         batch.numbers = np.arange(first, first + len(batch))
     if empty is not None or batch.n_features == 0:
         raise ValueError(f"{batch.name(empty or 0)} has no {'features' if empty is None else 'frames'}.")
-    return _scanned(batch)
+    return batch
 
 
 def _pack_list(
@@ -190,7 +202,7 @@ def _weights(sample_weight: Any, batch: Batch) -> Float64Array:
 
 def _priors(priors: Any, batch: Batch) -> Float64Array:
     try:
-        given = _pack(priors, None, None, 0)
+        given = _packed(priors, None, None, 0)
     except ValueError as error:
         raise ValueError(f"priors must have the form of X, with one column a state: {error}") from None
     if len(given) != len(batch):

@@ -1,0 +1,81 @@
+# Paths, traced back from the log alphas on the tape: the best one, or one drawn from the posterior.
+# Finding a cell's predecessor again costs less than keeping a back pointer for every cell.
+
+cdef void tape_to_logs(int mode, const Chain* chain, const Group* group, index g) noexcept nogil:
+    cdef index t, c
+    cdef Wide alpha
+    cdef real* now
+    for t in range(group.length[g]):
+        now = record_at(chain, group, t, g)
+        for c from 0 <= c < chain.cells by LANES:
+            alpha = get(mode, now + c, chain.plane)
+            store(now + c, vlog(alpha.m) + alpha.e * splat(LN2))
+
+
+cdef inline index choose(real* scores, index cells, vec top, index likely, double uniform) noexcept nogil:
+    """The cell with the top score, `likely` first; or, given a uniform number >= 0, one drawn by the scores."""
+    cdef index c = 0, chosen = 0
+    cdef real best = lane(top, 0)
+    cdef double left = 0
+    if uniform < 0:
+        if scores[likely] == best:
+            return likely
+        while c + LANES < cells and lane(across_max(load(scores + c)), 0) != best:
+            c += LANES
+        while c + 1 < cells and scores[c] != best:
+            c += 1
+        return c
+    for c from 0 <= c < cells by LANES:
+        store(scores + c, vexp(load(scores + c) - top))
+        left += lane(across_sum(load(scores + c)), 0)
+    left *= uniform
+    for c in range(cells):
+        if scores[c] > 0:
+            chosen = c
+            left -= scores[c]
+            if left < 0:
+                break
+    return chosen
+
+
+cdef inline vec score_predecessors(
+    const Chain* chain, const real* alpha, index j, index cell, real* scores
+) noexcept nogil:
+    cdef const real* within = chain.log_within + cell * chain.width
+    cdef vec top = splat(-INFINITY), switch, score
+    cdef index i, c
+    for i in range(chain.blocks):
+        switch = splat(chain.log_switch[j * chain.blocks + i])
+        for c from 0 <= c < chain.width by LANES:
+            score = load(within + c) if i == j or chain.form == SHARED else splat(chain.log_entry[cell])
+            score = load(alpha + i * chain.width + c) + (switch + score)
+            store(scores + i * chain.width + c, score)
+            top = vmax(top, score)
+    return across_max(top)
+
+
+cdef index trace(
+    int mode, const Chain* chain, const Group* group, index g, index cell, const double* uniforms, int64_t* path
+) noexcept nogil:
+    """Trace back from the ends or, unless it is -1, from `cell` on the frame after the last.
+
+    Return the cell on the first frame. The caller has made sure that a path exists.
+    """
+    cdef real* scores = group.scratch
+    cdef index t, c, j = max(cell, 0) // chain.width
+    cdef vec top = splat(-INFINITY), score
+    cdef Wide end
+    for t in range(group.length[g] - 1, -1, -1):
+        if cell >= 0:
+            top = score_predecessors(chain, record_at(chain, group, t, g), j, cell, scores)
+        else:
+            for c from 0 <= c < chain.cells by LANES:
+                end = get(mode, group.ends[g] + c, chain.cells)
+                score = end.m if mode == BEST else vlog(end.m) + end.e * splat(LN2)
+                store(scores + c, load(record_at(chain, group, t, g) + c) + score)
+                top = vmax(top, across_max(load(scores + c)))
+        cell = choose(scores, chain.cells, top, max(cell, 0), -1.0 if uniforms == NULL else uniforms[t])
+        if not j * chain.width <= cell < (j + 1) * chain.width:
+            j = cell // chain.width
+        path[t] = chain.numbers[j] + cell - j * chain.width
+    return cell

@@ -1,0 +1,95 @@
+"""Cutting a batch into cache-sized chunks, and the densities that the recursions ask for one chunk at a time.
+
+The cuts depend on the data and the model alone, never on the thread count, so neither do the results.
+"""
+
+import os
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from thmm_ext.inference.batch import FloatArray, IndexArray
+
+CACHE_BYTES = 1 << 19  # a chunk's densities, unless its sequences need more
+WORKING_BYTES = 1 << 25  # a thread's densities and forward variables; a longer sequence goes in pieces
+
+
+class Densities:
+    """The log densities of a batch's frames, in the precision `dtype`."""
+
+    dtype: np.dtype
+    n_columns: int  # how many numbers a frame needs on the way, which sizes the chunks
+    thread_safe = True
+
+    def evaluate(self, start: int, stop: int, stride: int, keep: bool = False) -> tuple[FloatArray, Any]:
+        """Rows of at least `stride` numbers that the caller may overwrite; if `keep`, what `accumulate` needs."""
+        raise NotImplementedError
+
+    def accumulate(self, sums: Any, start: int, stop: int, kept: Any, occupancy: FloatArray) -> Any:
+        """`sums`, or new ones if it is None, with the statistics of these frames added."""
+        return sums
+
+
+class Given(Densities):
+    """Densities that are already computed: (frames, columns)."""
+
+    def __init__(self, values: FloatArray) -> None:
+        self.values, self.dtype, self.n_columns = values, values.dtype, values.shape[1]
+
+    def evaluate(self, start: int, stop: int, stride: int, keep: bool = False) -> tuple[FloatArray, Any]:
+        rows = aligned(stop - start, stride, self.dtype)
+        rows[:, : self.n_columns] = self.values[start:stop]
+        return rows, None
+
+
+def aligned(rows: int, columns: int, dtype: np.dtype, always: bool = False) -> FloatArray:
+    """An empty array on a cache line: a vector that straddles two lines costs twice."""
+    if rows * columns < 8192 and not always:
+        return np.empty((rows, columns), dtype)
+    raw = np.empty(rows * columns * dtype.itemsize + 64, np.uint8)
+    return np.ndarray((rows, columns), dtype, raw, -raw.ctypes.data % 64)
+
+
+def require_memory(size: int, what: str) -> None:
+    """Refuse at once what the machine cannot hold, rather than be killed part of the way through."""
+    if size > 1 << 30 and hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if size > memory:
+            raise MemoryError(
+                f"{what} would take {size / 1e9:,.1f} GB; this machine has {memory / 1e9:.1f} GB."
+            )
+
+
+class Chunk(NamedTuple):
+    first: int  # sequences first to last - 1
+    last: int
+    together: int  # how many of them advance in step
+    piece: int  # if not 0, the chunk is one sequence, run this many frames at a time
+
+
+def plan(offsets: IndexArray, columns: int, tape: int, itemsize: int, matrix_rows: int) -> list[Chunk]:
+    """Chunks for frames that take `columns` numbers of densities and `tape` of stored forward variables."""
+    n, frames = len(offsets) - 1, int(offsets[-1])
+    # Sequences in step share each read of the transition matrix, which matters once it outgrows the cache.
+    together = 4 if matrix_rows <= 96 else 8 if matrix_rows <= 256 else 32
+    cached = max(CACHE_BYTES // (columns * itemsize), 16)
+    most = max(WORKING_BYTES // ((columns + tape) * itemsize), 16)
+    if frames <= min(cached, most):
+        return [Chunk(0, n, min(together, n), 0)]
+    if n == 1 and not tape:
+        return [Chunk(0, 1, 1, cached)]
+    lengths = offsets[1:] - offsets[:-1]
+    size = min(max(cached, min(together, n // 2) * frames // n), max(most, cached))
+    count = -(-frames // size)
+    cuts = np.searchsorted(offsets, np.arange(count + count % 2 + 1) * frames // (count + count % 2))
+    if len(long := np.flatnonzero(lengths > most)):
+        cuts = np.concatenate([cuts, long, long + 1])
+    cuts = np.unique(cuts)
+    longest = np.maximum.reduceat(lengths, cuts[:-1]).tolist()
+    return [
+        Chunk(first, last, 1, most // 4 if tape else cached)
+        if length > most
+        else Chunk(first, last, min(together, 2 * most // length), 0)
+        for (first, last), length in zip(pairwise(cuts.tolist()), longest, strict=True)
+    ]
