@@ -1,5 +1,203 @@
-"""Every use of pomegranate's private names."""
+"""Every use of the private names of pomegranate's distributions, and the mending of what they get wrong."""
 
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from pomegranate import distributions as stock
 from pomegranate.distributions._distribution import Distribution
+from pomegranate.hmm import DenseHMM, SparseHMM
+from pomegranate.markov_chain import MarkovChain
+
+from thmm_ext.emissions.stack import NormalStack, parameter
 
 __all__ = ["Distribution"]
+
+
+def is_stock(module: Any) -> bool:
+    return type(module).__module__.startswith("pomegranate.")
+
+
+def is_initialized(module: Any) -> bool:
+    return bool(getattr(module, "_initialized", True))
+
+
+def mark_initialized(module: Any, n_features: int) -> None:
+    module.d, module._initialized = n_features, True
+
+
+def is_frozen(module: Any, name: str | None = None) -> bool:
+    """Whether the whole distribution is frozen or, as `d.means.frozen = True` does, the named parameter."""
+    if getattr(module, "frozen", False):
+        return True
+    return name is not None and bool(getattr(getattr(module, name, None), "frozen", False))
+
+
+def inertia_of(module: Any) -> float:
+    return float(getattr(module, "inertia", 0.0))
+
+
+def parts(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules directly inside one. IndependentComponents does not register its own."""
+    if isinstance(module, NormalStack) and module.stacked:
+        return []
+    if isinstance(module, stock.IndependentComponents):
+        return list(module.distributions)
+    return [part for part in module._modules.values() if part is not None]
+
+
+def walk(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """A module and everything in it, leaving stacks of Gaussians stacked."""
+    yield module
+    for part in parts(module):
+        yield from walk(part)
+
+
+def refresh(module: Any) -> None:
+    """Recompute what a stock distribution derives from its parameters."""
+    if is_stock(module) and isinstance(module, Distribution) and is_initialized(module):
+        module._reset_cache()
+        if isinstance(module, stock.StudentT):
+            half = module.dofs.double() / 2
+            module._lgamma_dofsp1, module._lgamma_dofs = torch.lgamma(half + 0.5), torch.lgamma(half)
+            module._log_sqrt_dofs_pi_cov = 0.5 * torch.log(2 * half * np.pi * module.covs)
+
+
+def promote(root: torch.nn.Module) -> None:
+    """Make every parameter float64 in place. Integer ones would truncate the data, and float32 ones round it."""
+    for module in reversed(list(walk(root))):
+        rounded = [
+            tensor
+            for tensor in module._parameters.values()
+            if tensor is not None
+            and tensor.dtype != torch.float64
+            and (tensor.is_floating_point() or is_stock(module))
+        ]
+        if not is_stock(module):
+            buffers = (tensor for tensor in module._buffers.values() if tensor is not None)
+            rounded += [tensor for tensor in buffers if tensor.dtype == torch.float32]
+        for tensor in rounded:
+            tensor.data = tensor.data.double()
+        if rounded:
+            refresh(module)
+
+
+def values(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
+
+
+def assign(module: Any, name: str, array: Any) -> None:
+    """Write a parameter in place, so that whoever holds it sees the change, or create it."""
+    tensor = getattr(module, name, None)
+    if tensor is None or tensor.shape != np.shape(array) or tensor.dtype != torch.float64:
+        device = getattr(module, "device", "cpu")
+        setattr(module, name, parameter(torch.tensor(array, dtype=torch.float64, device=device)))
+    elif tensor.is_cpu:
+        values(tensor)[...] = array
+    else:
+        tensor.data.copy_(torch.as_tensor(array))
+
+
+def assign_normal(normal: Any, means: np.ndarray, covs: np.ndarray) -> None:
+    """Set a stock Normal's parameters. Its own refresh takes longer than an EM iteration of a small model."""
+    assign(normal, "means", means)
+    assign(normal, "covs", covs)
+    buffers = normal._buffers
+    if type(normal) is stock.Normal and covs.ndim == 1 and normal.covs.is_cpu and "_inv_two_sigma" in buffers:
+        values(buffers["_inv_two_sigma"])[...] = 0.5 / covs
+        values(buffers["_log_sigma_sqrt_2pi"])[...] = -0.5 * np.log(2 * np.pi * covs)
+    else:
+        mark_initialized(normal, len(means))
+        refresh(normal)
+
+
+def assign_categorical(categorical: Any, probs: np.ndarray) -> None:
+    assign(categorical, "probs", probs)
+    categorical.n_keys = probs.shape[1]
+    mark_initialized(categorical, len(probs))
+    refresh(categorical)
+
+
+def assign_priors(mixture: Any, priors: np.ndarray) -> None:
+    assign(mixture, "priors", priors)
+    if is_stock(mixture):
+        mixture._buffers["_log_priors"] = torch.log(mixture.priors.detach())
+        mixture._buffers["_w_sum"] = torch.zeros_like(mixture.priors)
+
+
+def allocate(module: Any, n_features: int) -> None:
+    """Give a stock distribution parameters of the right shape, to be filled in by `from_sums`."""
+    module._initialize(n_features)
+    promote(module)
+
+
+def _detached(module: Any) -> Any:
+    """A copy on the CPU whose attributes can be replaced without touching the original."""
+    twin = copy.copy(module)
+    for group in ("_parameters", "_buffers"):
+        tensors = getattr(module, group)
+        twin.__dict__[group] = {name: t if t is None else t.detach().cpu() for name, t in tensors.items()}
+    twin._buffers["frozen"] = torch.tensor(False)
+    return twin
+
+
+def working_copy(module: Any, feature: int | None = None) -> Any:
+    """A stock distribution with independent features, ready to evaluate: whole, or one feature's marginal."""
+    twin = _detached(module)
+    if feature is not None:
+        for name, tensor in twin._parameters.items():
+            if name != "_device" and tensor is not None and tensor.ndim:
+                twin._parameters[name] = tensor[feature : feature + 1]
+        twin.d = 1
+    refresh(twin)
+    return twin
+
+
+def sums_of(module: Any, X: torch.Tensor, weights: torch.Tensor) -> dict[str, np.ndarray]:
+    """What `summarize` would add, in float64: several stock distributions keep their sums in float32."""
+    twin = _detached(module)
+    names = [name for name in twin._buffers if name.endswith("_sum")]
+    twin._buffers.update(
+        {name: torch.zeros(twin._buffers[name].shape, dtype=torch.float64) for name in names}
+    )
+    twin.summarize(X, weights)
+    return {name.strip("_"): values(twin._buffers[name]) for name in names}
+
+
+def from_sums(module: Any, sums: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The parameters that the distribution's own rule gives for these sums, with no inertia."""
+    twin = _detached(module)
+    twin.__dict__["_parameters"] = {n: t if t is None else t.clone() for n, t in twin._parameters.items()}
+    twin._buffers.update({f"_{name}": torch.from_numpy(array) for name, array in sums.items()})
+    twin._buffers["inertia"] = torch.tensor(0.0)
+    twin._reset_cache = lambda: None
+    twin.from_summaries()
+    return {name: values(t) for name, t in twin._parameters.items() if name != "_device" and t is not None}
+
+
+def count_parameters(module: torch.nn.Module) -> int:
+    return sum(tensor.numel() for name, tensor in module.named_parameters() if not name.endswith("_device"))
+
+
+def set_frozen(root: torch.nn.Module, frozen: bool) -> None:
+    """Freeze or thaw a distribution and everything in it."""
+    for module in walk(root):
+        if isinstance(module, Distribution):
+            module._buffers["frozen"] = torch.tensor(frozen)
+        elif isinstance(module, NormalStack):
+            module.__dict__["frozen"] = frozen
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A module's own parameters that have a value, less the one that pomegranate keeps to know its device."""
+    return {
+        name: tensor
+        for name, tensor in module._parameters.items()
+        if tensor is not None and name != "_device"
+    }
+
+
+def is_sequence_model(module: Any) -> bool:
+    return hasattr(type(module), "bic") or isinstance(module, DenseHMM | SparseHMM | MarkovChain)

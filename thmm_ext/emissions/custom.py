@@ -1,0 +1,145 @@
+"""Emissions that we know nothing about: their own methods give the densities and keep the statistics."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from pomegranate.distributions import Categorical, JointCategorical
+
+from thmm_ext.emissions import stock
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.group import FLOAT64, Group, Settings, widened
+from thmm_ext.emissions.probabilities import STARVED
+from thmm_ext.inference.batch import Float64Array, FloatArray
+from thmm_ext.inference.validation import as_array
+
+
+def call_checked(
+    function: Callable[..., Any], inputs: tuple[Any, ...], name: str, frames: Frames
+) -> Float64Array:
+    """An emission's log densities, or an error that names the emission and the frame."""
+    try:
+        with torch.no_grad():
+            result = as_array(function(*inputs))
+    except ValueError as error:
+        low, high = 0, len(frames)
+        while high - low > 1:  # find the first frame that it refuses
+            middle = (low + high) // 2
+            try:
+                function(*(tensor[low:middle] for tensor in inputs))
+                low = middle
+            except ValueError:
+                high = middle
+        raise ValueError(f"{name} cannot score {frames.place(low)}, {frames.values[low]}: {error}") from error
+    if result.shape != (len(frames),):
+        raise ValueError(f"{name} returned log densities of shape {result.shape}, not ({len(frames)},).")
+    if not (valid := result < np.inf).all():
+        row = int(np.argmin(valid))
+        raise ValueError(f"{name} returned the log density {result[row]} for {frames.place(row)}.")
+    return result
+
+
+@dataclass
+class Unsummarized:
+    """Weighted frames on their way to the emissions' own `summarize`, which changes them."""
+
+    parts: list[tuple[tuple[FloatArray, ...], Float64Array]]  # inputs, and weights (frames, columns)
+    counts: Float64Array
+
+    def __add__(self, other: "Unsummarized") -> "Unsummarized":
+        return Unsummarized(self.parts + other.parts, self.counts + other.counts)
+
+    def __mul__(self, factor: Any) -> "Unsummarized":
+        return Unsummarized(
+            [(inputs, weights * factor) for inputs, weights in self.parts], self.counts * factor
+        )
+
+
+def log_density(leaf: Any, *inputs: torch.Tensor) -> torch.Tensor:
+    """A distribution's `log_probability`, or any other module's output, with one value a frame."""
+    if hasattr(leaf, "log_probability"):
+        return leaf.log_probability(*inputs)
+    return leaf(*inputs).squeeze(-1)
+
+
+def as_tensors(leaf: Any, *arrays: FloatArray) -> tuple[torch.Tensor, ...]:
+    """Copies, in the type and on the device that the leaf works in."""
+    device = next((tensor.device for tensor in leaf.parameters()), None)
+    dtype = torch.int64 if isinstance(leaf, Categorical | JointCategorical) else torch.float64
+    return tuple(torch.tensor(array, dtype=dtype, device=device) for array in arrays)
+
+
+class Custom(Group):
+    """Leaves of one order, which is 0 unless they depend on earlier frames."""
+
+    thread_safe = False
+
+    def __init__(self, leaves: list[Any], names: list[str], order: int = 0) -> None:
+        super().__init__(leaves, names)
+        self.order = order
+
+    def _inputs(self, frames: Frames) -> tuple[Any, Frames, tuple[FloatArray, ...]]:
+        """The rows that are not wholly missing, as frames, and as the arguments of the emissions' methods."""
+        rows: Any = slice(None)
+        if frames.gaps:
+            missing = np.isnan(frames.values)
+            if len(partial := np.flatnonzero(missing.any(axis=1) & ~missing.all(axis=1))):
+                raise ValueError(
+                    f"{frames.place(partial[0])} lacks some features, and {self.names[0]} has no way to leave "
+                    "them out. Mark the whole frame missing, or use IndependentComponents."
+                )
+            frames = frames.take(rows := np.flatnonzero(~missing[:, 0]))
+        return rows, frames, (frames.values, frames.past(self.order)) if self.order else (frames.values,)
+
+    def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
+        out = np.zeros((self.n_columns, len(frames)))
+        rows, seen, inputs = self._inputs(frames)
+        for k, leaf in enumerate(self.leaves if len(seen) else ()):
+            stock.refresh(leaf)
+            tensors = as_tensors(leaf, *inputs)
+            out[k, rows] = call_checked(
+                lambda *t, leaf=leaf: log_density(leaf, *t), tensors, self.names[k], seen
+            )
+        return widened(out.T, dtype, stride)
+
+    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Unsummarized:
+        rows, seen, inputs = self._inputs(frames)
+        weights = weights[rows, : self.n_columns].astype(FLOAT64)
+        added = Unsummarized([(inputs, weights)] if len(seen) else [], weights.sum(axis=0))
+        return added if sums is None else sums + added
+
+    def _trained(self) -> list[tuple[int, Any]]:
+        return [
+            (k, leaf)
+            for k, leaf in enumerate(self.leaves)
+            if hasattr(leaf, "summarize") and not (stock.is_frozen(leaf) and stock.is_initialized(leaf))
+        ]
+
+    def absorb(self, statistics: Unsummarized) -> Unsummarized:
+        for k, leaf in self._trained():
+            for inputs, weights in statistics.parts if statistics.counts[k] > 0 else ():
+                tensors = as_tensors(leaf, *inputs)
+                leaf.summarize(*tensors, sample_weight=torch.tensor(weights[:, k], device=tensors[0].device))
+        return Unsummarized([], statistics.counts)
+
+    def update(self, statistics: Unsummarized, settings: Settings) -> float:
+        self.absorb(statistics)
+        for k, leaf in self._trained():
+            if statistics.counts[k] > STARVED * statistics.counts.sum():
+                leaf.from_summaries()
+        return 0.0
+
+    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+        leaf, seed = self.leaves[column], int(rng.integers(2**63))
+        with torch.random.fork_rng(devices=[]), torch.no_grad():  # they may draw from torch's own generator
+            torch.default_generator.manual_seed(seed)
+            if past is None or not self.order:
+                return as_array(leaf.sample(n))
+            (earlier,) = as_tensors(leaf, past[:, : self.order])
+            return as_array(leaf.sample(earlier, torch.Generator(earlier.device).manual_seed(seed // 2)))
+
+    def count_parameters(self) -> int:
+        inner = sum(stock.count_parameters(leaf.initial) for leaf in self.leaves) if self.order else 0
+        return sum(map(stock.count_parameters, self.leaves)) - inner

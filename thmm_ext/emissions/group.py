@@ -1,0 +1,86 @@
+"""What the emissions of one kind have in common when they are evaluated together."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.emissions import stock
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.probabilities import DEFAULT_SMOOTHING
+from thmm_ext.emissions.stack import size_of
+from thmm_ext.inference.batch import FloatArray
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a model tells its emissions about an update."""
+
+    smoothing: float = DEFAULT_SMOOTHING
+    min_variance: Any = None  # an absolute floor, one number or one a feature, in place of the relative one
+    typical_variance: Any = None  # (features,): of data beyond this model's own, such as other classes
+    starting: bool = False  # the old parameters are placeholders: no inertia, and they bound nothing
+
+    def keeps(self, owner: Any, name: str) -> float:
+        """How much of the named parameter an update leaves: 1 if it is frozen, or else its inertia."""
+        if self.starting:
+            return 0.0
+        return 1.0 if stock.is_frozen(owner, name) else stock.inertia_of(owner)
+
+
+class Group:
+    """Distinct emissions of one kind, a column each, with their parameters as they were when it was built."""
+
+    single_precision = False  # whether float32 data may stay float32
+    thread_safe = True
+
+    def __init__(self, leaves: list[Any], names: list[str]) -> None:
+        self.leaves, self.names = leaves, names  # one name a column
+        self.n_columns = sum(map(size_of, leaves))
+
+    @classmethod
+    def allocate(cls, leaf: Any, frames: Frames) -> None:
+        """Give a leaf that has no parameters placeholder ones, which an update can then replace."""
+
+    def holds_in_float32(self, largest: float) -> bool:
+        return self.single_precision
+
+    def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
+        """Log densities in rows of at least `stride` numbers, with zeros up to a whole vector of columns."""
+        raise NotImplementedError
+
+    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
+        """`sums`, or new ones if it is None, plus these frames'. `weights` is laid out as the densities."""
+        raise NotImplementedError
+
+    def statistics(self, sums: Any, dtype: np.dtype) -> Any:
+        """The sums as something that can be added to others and multiplied by a number."""
+        return sums
+
+    def needs_float64(self, statistics: Any) -> bool:
+        """Whether float32 sums have cancelled too far to be trusted."""
+        return False
+
+    def absorb(self, statistics: Any) -> Any:
+        """Hand over what the emissions sum up themselves, and return the rest."""
+        return statistics
+
+    def update(self, statistics: Any, settings: Settings) -> float:
+        """Write new parameters to the leaves, and return the log prior of the old ones."""
+        raise NotImplementedError
+
+    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+        """n frames from one column, (n, features). `past` is as long as any emission in the model needs."""
+        raise NotImplementedError
+
+    def count_parameters(self) -> int:
+        raise NotImplementedError
+
+
+def widened(columns: FloatArray, dtype: np.dtype, stride: int = 0) -> FloatArray:
+    """(frames, columns) as rows padded with zeros for any kernel."""
+    rows = np.zeros((len(columns), max(stride, -(-columns.shape[1] // 16) * 16)), dtype)
+    rows[:, : columns.shape[1]] = columns
+    return rows
