@@ -1,1 +1,45 @@
 """Sequence models that do not take frames to be independent, as a plugin on pomegranate."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from thmm_ext.classify.combine import combine as combine
+    from thmm_ext.classify.decoder import Decoder as Decoder
+    from thmm_ext.classify.segment import SegmentClassifier as SegmentClassifier
+    from thmm_ext.emissions.conditional import ConditionalEmission as ConditionalEmission
+    from thmm_ext.emissions.temporal import AutoregressiveNormal as AutoregressiveNormal
+    from thmm_ext.emissions.temporal import TemporalCategorical as TemporalCategorical
+    from thmm_ext.models.ldm import LinearDynamicModel as LinearDynamicModel
+    from thmm_ext.models.quantizer import Quantizer as Quantizer
+    from thmm_ext.models.temporal_gmm import TemporalGMM as TemporalGMM
+    from thmm_ext.models.temporal_hmm import TemporalHMM as TemporalHMM
+
+# Importing pomegranate takes seconds, which `thmm --help` must not, so each name is loaded when first used.
+_HOMES = {
+    "AutoregressiveNormal": "emissions.temporal",
+    "ConditionalEmission": "emissions.conditional",
+    "Decoder": "classify.decoder",
+    "LinearDynamicModel": "models.ldm",
+    "Quantizer": "models.quantizer",
+    "SegmentClassifier": "classify.segment",
+    "TemporalCategorical": "emissions.temporal",
+    "TemporalGMM": "models.temporal_gmm",
+    "TemporalHMM": "models.temporal_hmm",
+    "combine": "classify.combine",
+}
+_MODULES = ("datasets", "plot", "speech", "testing")
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"thmm_ext.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'thmm_ext' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(import_module(f"thmm_ext.{_HOMES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, *_MODULES]

@@ -2,7 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Self
 
 import numpy as np
@@ -229,6 +231,19 @@ def _count_frames(batch: Batch) -> int:
     return len(batch.frames)
 
 
+_quiet: ContextVar[bool] = ContextVar("quiet", default=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """No warnings from training on this thread. `warnings.catch_warnings` would act on every thread."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
 def _warn(notes: Iterable[str]) -> None:
-    if notes:
+    if notes and not _quiet.get():
         warnings.warn(" ".join(sorted(notes)), stacklevel=3)

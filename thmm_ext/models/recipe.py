@@ -38,7 +38,7 @@ def remembered(function: Function) -> Function:
 
 
 @functools.cache
-def _keyword_defaults(cls: type) -> dict[str, Any]:
+def keyword_defaults(cls: type) -> dict[str, Any]:
     """The keyword-only options that every constructor and factory of `cls` passes on."""
     return {
         parameter.name: parameter.default
@@ -56,7 +56,7 @@ class Remembers:
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The arguments that the model was built from."""
-        return _keyword_defaults(type(self)) | self._recipe.arguments
+        return keyword_defaults(type(self)) | self._recipe.arguments
 
     def set_params(self, **params: Any) -> Self:
         """Change arguments. Unless they only steer training, the model is built anew, unfitted."""

@@ -1,0 +1,27 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from thmm_ext.inference import dispatch
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=dispatch.instruction_sets())
+def instruction_set(request, monkeypatch):
+    """Run on one build of the kernels, whatever the size of the model."""
+    monkeypatch.setattr(dispatch, "instruction_sets", lambda: (request.param,))
+    dispatch.kernel.cache_clear()
+    yield request.param
+    dispatch.kernel.cache_clear()
+
+
+@pytest.fixture
+def threads():
+    """A function that sets the thread count until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

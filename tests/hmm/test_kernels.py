@@ -1,0 +1,114 @@
+"""The recursions alone, on chains wider than a vector, against the textbook's in log space."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from tests.hmm.builders import rows
+from tests.hmm.oracle import in_logs
+from thmm_ext.emissions.probabilities import log
+from thmm_ext.inference import chunks, recursions
+from thmm_ext.inference.batch import offsets_of
+from thmm_ext.inference.chain import Chain
+from thmm_ext.inference.chunks import Given
+
+
+def matrix(rng, n, shape):
+    if shape == "banded":
+        p = np.triu(np.tril(rng.uniform(0.1, 1, (n, n)), 2))
+    elif shape == "faint":
+        p = np.exp(-rng.exponential(150, (n, n))) + np.eye(n)
+    elif shape == "scattered":
+        p = (rng.random((n, n)) < 2 / n) + np.eye(n)
+    else:
+        p = rows(rng, n, n) + 1e-3
+    return log(p / p.sum(axis=1, keepdims=True))
+
+
+def random_chain(rng, form, shape):
+    """A chain, and the same one flattened."""
+    n = 1 if form == "plain" else int(rng.choice([2, 3, 5, 18]))
+    largest = int(rng.choice([1, 3, 8, 17, 70] if form == "plain" else [2, 3] if n > 5 else [2, 5, 19]))
+    sizes = (
+        np.full(n, largest)
+        if form != "per-state"
+        else np.append(rng.integers(1, largest + 1, n - 1), largest)
+    )
+    within, entry = np.full((n, largest, largest), -np.inf), np.full((n, largest), -np.inf)
+    for j, k in enumerate(sizes):
+        within[j, :k, :k], entry[j, :k] = matrix(rng, k, shape), matrix(rng, k, shape)[0]
+    switch = matrix(rng, n, shape)
+    starts, ends = matrix(rng, n, shape)[0][:, None] + entry, -rng.exponential(1, entry.shape)
+    shared = form == "shared"
+    chain = Chain(sizes, starts, ends, switch, within, entry, shared, one_codebook=shared)
+    j, k = np.nonzero(chain.live)
+    carried = (j[:, None] == j) | shared
+    edges = switch[j[:, None], j] + np.where(carried, within[j, k[:, None], k], entry[j, k])
+    return chain, starts[j, k], edges, ends[j, k], j, k, carried
+
+
+@pytest.mark.parametrize("form", ["plain", "per-state", "shared"])
+@settings(max_examples=25)
+@given(
+    seed=st.integers(0, 2**32),
+    shape=st.sampled_from(["dense", "banded", "faint", "scattered"]),
+    dtype=st.sampled_from([np.float32, np.float64]),
+    spread=st.sampled_from([1.0, 30.0, 600.0]),
+    in_pieces=st.booleans(),
+)
+def test_recursions_match_log_space(instruction_set, form, seed, shape, dtype, spread, in_pieces):
+    rng = np.random.default_rng(seed)
+    chain, starts, edges, ends, j, k, carried = random_chain(rng, form, shape)
+    offsets = offsets_of([1, 2, *rng.integers(1, 12, rng.integers(0, 5)), 40][:: rng.choice([-1, 1])])
+    logs = (rng.normal(size=(offsets[-1], chain.n_columns)) * spread).astype(dtype)
+    weights = rng.random(len(offsets) - 1)
+    by_cell = logs[:, k] if chain.shared else logs
+    exact = [in_logs(starts, edges, ends, part.astype(float)) for part in np.split(by_cell, offsets[1:-1])]
+    with pytest.MonkeyPatch.context() as patch:
+        if in_pieces:
+            patch.setattr(chunks, "CACHE_BYTES", 1)
+            patch.setattr(chunks, "WORKING_BYTES", 1)
+        scores = recursions.score(chain, Given(logs), offsets)
+        posterior = recursions.smooth(chain, Given(logs), offsets, weights)
+        paths = recursions.viterbi(chain, Given(logs), offsets)
+
+    tolerance = 1e-6 * max(spread, 30) if dtype == np.float32 else 1e-10
+    for found in (scores, posterior.scores):
+        assert_allclose(
+            found, [e.score for e in exact], rtol=1e-6 if dtype == np.float32 else 1e-12, atol=tolerance
+        )
+    expected = np.concatenate([w * e.occupancy for w, e in zip(weights, exact, strict=True)])
+    assert_allclose(posterior.occupancy, expected, atol=tolerance)
+    moves, counts = sum(w * e.transitions for w, e in zip(weights, exact, strict=True)), posterior.counts
+    switch, within = np.zeros(counts.switch.shape), np.zeros(counts.within.shape)
+    np.add.at(switch, (j[:, None], j), moves)
+    np.add.at(within, (j, k[:, None], k), moves * carried)
+    assert_allclose(counts.switch, switch, atol=10 * tolerance)
+    assert_allclose(counts.within, within, atol=10 * tolerance)
+    assert_allclose(counts.entry[j, k], (moves * ~carried).sum(axis=0), atol=10 * tolerance)
+    assert_allclose(counts.starts[j, k], expected[offsets[:-1]].sum(axis=0), atol=10 * tolerance)
+    assert_allclose(counts.ends[j, k], expected[offsets[1:] - 1].sum(axis=0), atol=10 * tolerance)
+    assert_allclose(paths.scores, [e.best for e in exact], rtol=1e-6, atol=tolerance)
+    if dtype == np.float64 and shape != "scattered":  # equal edges there allow ties
+        assert paths.cells.tolist() == np.concatenate([e.path for e in exact]).tolist()
+
+
+def test_sampled_paths_follow_the_posterior():
+    rng = np.random.default_rng(0)
+    chain, starts, edges, ends, *_ = random_chain(np.random.default_rng(5), "per-state", "banded")
+    logs = rng.normal(size=(5, chain.n_cells))
+    exact = in_logs(starts, edges, ends, logs)
+    cells = recursions.sample_paths(chain, Given(logs), offsets_of([5]), 40_000, rng).cells
+    moves = np.zeros(edges.shape)
+    np.add.at(moves, (cells[:, :-1], cells[:, 1:]), 1 / len(cells))
+    assert_allclose(moves, exact.transitions, atol=0.02)
+    assert_allclose(
+        [np.bincount(t, minlength=chain.n_cells) / len(cells) for t in cells.T], exact.occupancy, atol=0.01
+    )
+
+
+def test_kernels_leave_denormals_on():
+    recursions.score(Chain.plain(np.zeros(1), np.zeros((1, 1))), Given(np.zeros((3, 1))), offsets_of([3]))
+    assert np.float64(5e-324) * 2 > 0

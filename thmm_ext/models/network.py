@@ -1,0 +1,108 @@
+"""A model's parameters in the form that the recursions take: a chain of cells, and their emissions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.emissions.emission_set import Mixtures
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.group import FLOAT64, Group, widened
+from thmm_ext.emissions.probabilities import log
+from thmm_ext.inference import recursions
+from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.chain import Chain
+from thmm_ext.inference.chunks import Densities, Given
+
+
+@dataclass
+class Network:
+    chain: Chain
+    emissions: Group  # a column for each cell, or for each component of one codebook
+    states: IndexArray  # (cells,): the state that each belongs to; a TemporalGMM's states are its components
+
+    @cached_property
+    def firsts(self) -> IndexArray:
+        """Each state's first cell."""
+        return np.flatnonzero(np.diff(self.states, prepend=-1))
+
+    def densities(self, batch: Batch, dtype: np.dtype | None = None) -> "BatchDensities":
+        """The densities of a batch, in its own precision where that is accurate enough."""
+        if dtype is None:
+            dtype = batch.frames.dtype if self.emissions.holds_in_float32(batch.largest) else FLOAT64
+        if batch.priors is not None and batch.priors.shape[1] != len(self.firsts):
+            raise ValueError(
+                f"priors has {batch.priors.shape[1]} columns, but needs one for each of {len(self.firsts)} states."
+            )
+        return BatchDensities(self, batch, dtype)
+
+    def by_state(self, values: FloatArray, add: Any = np.add) -> FloatArray:
+        """(frames, cells) summed over each state's components."""
+        if len(self.firsts) == len(self.states):
+            return values
+        if add is np.add and len(self.states) <= 1024:
+            return values @ np.eye(len(self.firsts), dtype=values.dtype)[self.states]
+        return add.reduceat(values, self.firsts, axis=1)
+
+    def require_possible(self, scores: Float64Array, batch: Batch, given: FloatArray | None = None) -> None:
+        """Raise an error that names the first sequence that no path explains, and the frame where it fails."""
+        if scores.min() > -np.inf:
+            return
+        impossible = ~(scores > -np.inf) & (True if batch.weights is None else batch.weights > 0)
+        if not impossible.any():
+            return
+        i = int(np.argmax(impossible))
+        one = batch.take(np.array([i]))
+        densities = self.densities(one, FLOAT64)
+        densities.given = None if given is None else given[batch.offsets[i] : batch.offsets[i + 1]]
+        alive = (recursions.log_alpha(self.chain, densities, one.offsets) > -np.inf).any(axis=1)
+        labels = "" if batch.priors is None else " and the priors"
+        if not alive.all():
+            raise ValueError(
+                f"{one.place(int(np.argmin(alive)))} has probability 0: no state that the edges{labels} allow "
+                "there can emit it. Check the frame, allow more transitions, or leave the sequence out."
+            )
+        raise ValueError(
+            f"{one.place(len(alive) - 1)} is the last, but no path of {len(alive)} frames that the edges{labels} "
+            "allow reaches an end state. Allow skips, use fewer states, or leave the sequence out."
+        )
+
+    def silence(self, frames: int) -> Given:
+        """Densities that say nothing, under which the posterior is the chain's own distribution."""
+        return Given(np.broadcast_to(0.0, (frames, self.chain.n_columns)))
+
+
+class BatchDensities(Densities):
+    given: FloatArray | None = (
+        None  # (frames, columns): the caller's log densities, in place of the emissions'
+    )
+    reweigh: Callable[[FloatArray], FloatArray] | None = None  # other weights for the leaves than posteriors
+
+    def __init__(self, network: Network, batch: Batch, dtype: np.dtype) -> None:
+        self.network, self.batch, self.dtype = network, batch, dtype
+        self.emissions = emissions = network.emissions
+        self.thread_safe = emissions.thread_safe
+        self.n_columns = len(emissions.weights) if isinstance(emissions, Mixtures) else emissions.n_columns
+
+    def evaluate(self, start: int, stop: int, stride: int, keep: bool = False) -> tuple[FloatArray, Frames]:
+        frames = Frames.of(self.batch, start, stop)
+        frames.training = keep
+        if self.given is None:
+            rows = self.emissions.evaluate(frames, self.dtype, stride)
+        else:
+            rows = widened(self.given[start:stop], self.dtype, stride)
+        if self.batch.priors is not None:
+            states = self.network.states
+            rows[:, : len(states)] += log(self.batch.priors[start:stop])[:, states]
+        return rows, frames
+
+    def accumulate(self, sums: Any, start: int, stop: int, kept: Frames, occupancy: FloatArray) -> Any:
+        emissions = self.emissions
+        if self.reweigh is None:
+            return emissions.accumulate(sums, kept, occupancy)
+        weights = emissions.shared_out(kept, occupancy) if isinstance(emissions, Mixtures) else occupancy
+        weights[:, : self.n_columns] = self.reweigh(weights[:, : self.n_columns])
+        add = emissions.accumulate_leaves if isinstance(emissions, Mixtures) else emissions.accumulate
+        return add(sums, kept, weights)

@@ -1,0 +1,55 @@
+"""First guesses of the state or component that each frame belongs to."""
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+from thmm_ext.inference.batch import Batch, FloatArray, IndexArray
+from thmm_ext.inference.densities import kmeans
+
+WINDOW = 9  # frames
+SKETCH = 24  # columns that stand for all symbols and pairs of symbols
+
+
+def points_of(batch: Batch) -> FloatArray:
+    """Frames centred, and scaled by how far each feature moves from one frame to the next.
+
+    That is near its spread within a state, so neither units nor distant states hide the other features.
+    """
+    values = batch.frames
+    if batch.gaps:
+        seen = ~np.isnan(values)
+        means = np.where(seen, values, 0).sum(axis=0, dtype=np.float64) / np.maximum(seen.sum(axis=0), 1)
+        values = np.where(seen, values, means)
+    points = values - values[0]
+    points -= points.mean(axis=0)
+    steps = np.abs(np.diff(points, axis=0, append=points[:1])).mean(axis=0)
+    scale = np.maximum(steps, 1e-4 * np.abs(points).max(axis=0))
+    return (points / np.where(scale > 0, scale, 1)).astype(np.float32, copy=False)
+
+
+def windows_of(batch: Batch, symbols: bool, rng: np.random.Generator) -> FloatArray:
+    """What each frame's neighbourhood is like, for states that differ in their dynamics or their spread."""
+    if symbols:
+        codes = np.nan_to_num(batch.frames, nan=-1).astype(np.int64)
+        table = rng.standard_normal((4093, SKETCH), np.float32)
+        pairs = codes * 61 + np.roll(codes, 1, axis=0) + 2048
+        traits = (table[codes % len(table)] + table[pairs % len(table)]).sum(axis=1)
+        return uniform_filter1d(traits, WINDOW, axis=0)
+    points = points_of(batch)
+    steps = points - np.roll(points, 1, axis=0)
+    turns = np.sign(steps * np.roll(steps, 1, axis=0))
+    traits = np.hstack([points, np.log(np.abs(points) + 0.1), np.log(np.abs(steps) + 0.1), turns])
+    traits -= traits.mean(axis=0)
+    return uniform_filter1d(traits / (traits.std(axis=0) + 1e-6), WINDOW, axis=0)
+
+
+def cluster(points: FloatArray, k: int, rng: np.random.Generator) -> IndexArray:
+    if k == 1 or not len(points):
+        return np.zeros(len(points), np.int64)
+    return kmeans(points, k, rng, restarts=3 if k <= 16 else 1, iterations=10)
+
+
+def flat_start(batch: Batch, n_states: int) -> IndexArray:
+    """Each sequence cut into equal parts; a shorter one gives a frame to each state that it reaches."""
+    lengths = np.repeat(batch.lengths, batch.lengths)
+    return batch.positions() * n_states // np.maximum(lengths, n_states)
