@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from thmm_ext.classify.combine import combine as combine
     from thmm_ext.classify.decoder import Decoder as Decoder
     from thmm_ext.classify.segment import SegmentClassifier as SegmentClassifier
+    from thmm_ext.classify.sequence import SequenceClassifier as SequenceClassifier
     from thmm_ext.emissions.conditional import ConditionalEmission as ConditionalEmission
     from thmm_ext.emissions.temporal import AutoregressiveNormal as AutoregressiveNormal
     from thmm_ext.emissions.temporal import TemporalCategorical as TemporalCategorical
@@ -23,6 +24,7 @@ _HOMES = {
     "LinearDynamicModel": "models.ldm",
     "Quantizer": "models.quantizer",
     "SegmentClassifier": "classify.segment",
+    "SequenceClassifier": "classify.sequence",
     "TemporalCategorical": "emissions.temporal",
     "TemporalGMM": "models.temporal_gmm",
     "TemporalHMM": "models.temporal_hmm",

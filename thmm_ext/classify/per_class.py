@@ -1,60 +1,102 @@
 """One generative model a class: training them side by side, and scoring with all of them."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from pomegranate.distributions import Categorical, IndependentComponents
+from pomegranate.gmm import GeneralMixtureModel
 from sklearn.base import clone
 from tqdm import tqdm
 
-from thmm_ext.emissions.floors import placeholder_moments
+from thmm_ext.classify.sequence_data import ClassData, in_memory
+from thmm_ext.emissions import stock
+from thmm_ext.emissions.tables import MOST_SYMBOLS
+from thmm_ext.emissions.temporal import TemporalCategorical
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import CPU, Batch, Float64Array, IndexArray
 from thmm_ext.inference.threads import in_parallel, parallel_map
 from thmm_ext.models.base import SequenceModel, quietly
 from thmm_ext.models.markov import MarkovModel
+from thmm_ext.models.temporal_gmm import TemporalGMM
 from thmm_ext.training.em import QUIET_SECONDS
-
-TYPICAL_FRAMES = 2000  # of each class, to estimate the variance within classes
 
 
 def fresh(model: Any) -> SequenceModel:
     """An untrained copy of one of our models, or our equivalent of a stock one."""
-    if isinstance(model, SequenceModel):
-        return clone(model)
-    from thmm_ext.models.conversion import from_pomegranate
+    return clone(model) if isinstance(model, SequenceModel) else as_ours(model)
 
-    return from_pomegranate(copy.deepcopy(model))
+
+def as_ours(model: Any) -> SequenceModel:
+    """A copy of a model with its parameters. A distribution of frames takes them to be independent."""
+    if isinstance(model, SequenceModel):
+        return copy.deepcopy(model)
+    if stock.is_sequence_model(model) or isinstance(model, GeneralMixtureModel):
+        from thmm_ext.models.conversion import from_pomegranate
+
+        return from_pomegranate(copy.deepcopy(model))
+    if isinstance(model, stock.Distribution):
+        return TemporalGMM([copy.deepcopy(model)], temporal=False)
+    raise ValueError(f"The model is a {type(model).__name__}. Give one of our models or of pomegranate's.")
 
 
 def fit_per_class(model: Any, batch: Batch, labels: IndexArray, n_classes: int) -> list[SequenceModel]:
     """A copy of `model` fitted to the sequences of each class. Every class must have one."""
-    members = np.split(
-        np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels, minlength=n_classes))[:-1]
-    )
-    template = fresh(model)
-    typical = typical_variance(batch, members) if isinstance(template, MarkovModel) else None
-    seeds = _seeds(template.random_state, n_classes)
-    # The largest go first, so that no thread is left with a long one at the end.
-    order = np.argsort([-batch.lengths[rows].sum() for rows in members], kind="stable")
+    data = in_memory(batch, labels, n_classes)
+    return fit_classes(model, data, data.typical_variance(), data.largest_values())
 
+
+def fit_classes(
+    model: Any, data: ClassData, typical: Float64Array, largest: Float64Array, random_state: Any = None
+) -> list[SequenceModel]:
+    """`typical` and `largest` describe the features over all classes. `random_state` serves an unseeded model."""
+    seed = fresh(model).random_state
+    seeds = _seeds(random_state if seed is None else seed, len(data))
+
+    def fit(k: int) -> SequenceModel:
+        own = untrained(model, largest, seeds[k])
+        if isinstance(own, MarkovModel):
+            own.typical_variance = typical
+        return own.fit(data.source(k))
+
+    return each_class(fit, data)
+
+
+def untrained(model: Any, largest: Float64Array, seed: Any) -> SequenceModel:
+    """A fresh model that knows every symbol up to each feature's `largest`, though its class may lack some."""
+    own = fresh(model)
+    own.random_state = seed
+    _count_symbols(own, largest)
+    return own
+
+
+def _count_symbols(module: Any, largest: Float64Array) -> None:
+    n = int(np.clip(largest.max(initial=0), 0, MOST_SYMBOLS - 1)) + 1
+    if isinstance(module, Categorical) and module.n_keys is None:
+        module.n_keys = n
+    elif isinstance(module, TemporalCategorical) and module.n_symbols is None:
+        module.n_symbols = n
+    for i, part in enumerate(stock.parts(module)):
+        _count_symbols(part, largest[i : i + 1] if isinstance(module, IndependentComponents) else largest)
+
+
+def each_class(train: Callable[[int], SequenceModel], data: ClassData) -> list[SequenceModel]:
+    """`train` of each class's number, side by side."""
+    # The largest go first, so that no thread is left with a long one at the end.
+    order = np.argsort(-data.frames, kind="stable")
     with tqdm(
-        desc="classes", total=n_classes, leave=False, delay=QUIET_SECONDS, disable=in_parallel() or None
+        desc="classes", total=len(data), leave=False, delay=QUIET_SECONDS, disable=in_parallel() or None
     ) as bar:
 
-        def fit(k: int) -> SequenceModel:
-            own = fresh(model)
-            own.random_state = seeds[k]
-            if typical is not None:
-                own.typical_variance = typical
-            with quietly():  # a rare class leaves states without frames, and that is no news
-                own.fit(replace(batch.take(members[k]), stacked=False))
+        def one(k: int) -> SequenceModel:
+            with quietly(), data.naming(k):  # a rare class leaves states without frames, and that is no news
+                model = train(k)
             bar.update()
-            return own
+            return model
 
-        fitted = parallel_map(fit, order.tolist())
+        fitted = parallel_map(one, order.tolist())
     return [fitted[place] for place in np.argsort(order)]
 
 
@@ -63,15 +105,6 @@ def _seeds(random_state: Any, n: int) -> list[Any]:
     if isinstance(random_state, np.random.Generator | np.random.RandomState):
         return arguments.generator(random_state).integers(2**31, size=n).tolist()
     return [random_state] * n
-
-
-def typical_variance(batch: Batch, members: Sequence[IndexArray]) -> Float64Array:
-    """Each feature's variance within a class, as the median over classes."""
-    lengths, variances = batch.lengths, []
-    for rows in members:
-        few = rows[:: max(int(lengths[rows].sum()) // TYPICAL_FRAMES, 1)]
-        variances.append(placeholder_moments(batch.take(few, TYPICAL_FRAMES).frames)[1])
-    return np.median(variances, axis=0)
 
 
 def score_per_class(models: Sequence[Any], batch: Batch, best_path: bool = False) -> Float64Array:

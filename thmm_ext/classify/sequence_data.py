@@ -1,0 +1,146 @@
+"""Training sequences by class, whether they lie in memory or are read in batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.emissions.floors import placeholder_moments
+from thmm_ext.inference.batch import CPU, Batch, Float64Array, IndexArray, offsets_of
+from thmm_ext.inference.validation import as_batch
+from thmm_ext.training.sources import InMemory, Result, Source, as_source
+
+TYPICAL_FRAMES = 2000  # of each class, to estimate the variance within classes
+
+
+@dataclass
+class ClassData:
+    source: Callable[[int], Source]  # the sequences of one class
+    pooled: Source  # those of all
+    counts: Float64Array  # (classes,): the sum of each one's weights
+    frames: IndexArray  # (classes,)
+    n_features: int
+    columns: tuple[str, ...] | None
+    names: Sequence[Any] | None = None  # what errors call the classes
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def naming(self, k: int) -> Any:
+        return naming(None if self.names is None else f"class {self.names[k]!r}")
+
+    def typical_variance(self) -> Float64Array:
+        """Each feature's variance within a class, as the median over classes."""
+        samples = (self.source(k).sample(TYPICAL_FRAMES) for k in range(len(self)))
+        return np.median([placeholder_moments(sample.frames)[1] for sample in samples], axis=0)
+
+    def largest_values(self) -> Float64Array:
+        """Each feature's largest value, or 0."""
+        return np.max(list(self.pooled.map(_largest)), axis=0)
+
+
+@contextmanager
+def naming(name: str | None) -> Iterator[None]:
+    """Say where a ValueError arose."""
+    try:
+        yield
+    except ValueError as error:
+        if name is None:
+            raise
+        raise ValueError(f"In {name}: {error}") from error
+
+
+def in_memory(batch: Batch, labels: IndexArray, n_classes: int, names: Any = None) -> ClassData:
+    batch = replace(batch, stacked=False, device=CPU)
+    sizes = np.bincount(labels, minlength=n_classes)
+    members = np.split(np.argsort(labels, kind="stable"), np.cumsum(sizes)[:-1])
+    return ClassData(
+        lambda k: InMemory(batch.take(members[k])),
+        InMemory(batch),
+        np.bincount(labels, batch.weights, n_classes).astype(np.float64),
+        np.bincount(labels, batch.lengths, n_classes).astype(np.int64),
+        batch.n_features,
+        batch.columns,
+        names,
+    )
+
+
+def in_batches(
+    given: Sequence[Any], names: list[Any], n_features: int | None = None, columns: Any = None
+) -> ClassData:
+    """One source of batches, or one list of sequences, a class. Each is read once here, and so checked."""
+    sources: list[Source] = []
+    sizes = []
+    for X, name in zip(given, names, strict=True):
+        with naming(f"class {name!r}"):
+            source = as_source(X)
+            found = list(_Aligned(source, n_features, columns).map(_describe))
+            sizes.append(np.sum([size for size, _, _ in found], axis=0))
+            if not sizes[-1][1] > 0:
+                raise ValueError("Every sequence has the weight 0, so there is nothing to fit.")
+        n_features, columns = found[0][1:]
+        sources.append(_Aligned(source, n_features, columns))
+    assert n_features is not None
+    sequences, counts, frames = np.transpose(sizes)
+    pooled = _Pooled(sources, offsets_of(sequences.astype(np.int64)))
+    return ClassData(sources.__getitem__, pooled, counts, frames.astype(np.int64), n_features, columns, names)
+
+
+def aligned(batch: Batch, n_features: int | None, columns: tuple[str, ...] | None) -> Batch:
+    """A checked batch with its named columns in the given order."""
+    if columns is not None and batch.columns not in (None, columns):
+        assert batch.columns is not None
+        if sorted(batch.columns) != sorted(columns) or len(set(columns)) < len(columns):
+            raise ValueError(f"{batch.name(0)} has the columns {list(batch.columns)}, not {list(columns)}.")
+        batch = replace(batch, frames=batch.frames.take([*map(batch.columns.index, columns)], axis=1))
+    return replace(as_batch(batch, n_features), columns=columns or batch.columns)
+
+
+@dataclass
+class _Aligned(Source):
+    source: Source
+    n_features: int | None
+    columns: tuple[str, ...] | None
+
+    def map(self, function: Callable[[Batch], Result]) -> Any:
+        return self.source.map(partial(_on_aligned, function, self.n_features, self.columns))
+
+
+@dataclass
+class _Pooled(Source):
+    sources: list[Source]
+    firsts: IndexArray
+
+    def map(self, function: Callable[[Batch], Result]) -> Iterator[Result]:
+        for source, first in zip(self.sources, self.firsts, strict=False):
+            yield from source.map(partial(_on_renumbered, function, first))
+
+
+def each_batch(X: Any, n_features: int, columns: Any, function: Callable[[Batch], Result]) -> list[Result]:
+    """`function` of `X`, checked and packed once, or of each of its batches."""
+    return list(checked_source(X, n_features, columns).map(function))
+
+
+def checked_source(X: Any, n_features: int, columns: Any, sample_weight: Any = None) -> Source:
+    return _Aligned(as_source(X, n_features, sample_weight, columns=columns), n_features, columns)
+
+
+def _on_aligned(function: Callable[[Batch], Result], n_features: int, columns: Any, batch: Batch) -> Result:
+    return function(aligned(batch, n_features, columns))
+
+
+def _on_renumbered(function: Callable[[Batch], Result], first: int, batch: Batch) -> Result:
+    numbers = np.arange(len(batch)) if batch.numbers is None else batch.numbers
+    return function(replace(batch, numbers=first + numbers))
+
+
+def _describe(batch: Batch) -> tuple[list[float], int, Any]:
+    weight = len(batch) if batch.weights is None else batch.weights.sum()
+    return [len(batch), weight, len(batch.frames)], batch.n_features, batch.columns
+
+
+def _largest(batch: Batch) -> Float64Array:
+    return np.fmax.reduce(batch.frames, axis=0, initial=0).astype(np.float64)
