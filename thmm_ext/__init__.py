@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from thmm_ext.emissions.conditional import ConditionalEmission as ConditionalEmission
     from thmm_ext.emissions.temporal import AutoregressiveNormal as AutoregressiveNormal
     from thmm_ext.emissions.temporal import TemporalCategorical as TemporalCategorical
+    from thmm_ext.interop.saving import load as load
+    from thmm_ext.interop.saving import save as save
+    from thmm_ext.models.conversion import from_pomegranate as from_pomegranate
+    from thmm_ext.models.conversion import to_pomegranate as to_pomegranate
     from thmm_ext.models.ldm import LinearDynamicModel as LinearDynamicModel
     from thmm_ext.models.quantizer import Quantizer as Quantizer
     from thmm_ext.models.temporal_gmm import TemporalGMM as TemporalGMM
@@ -29,6 +33,10 @@ _HOMES = {
     "TemporalGMM": "models.temporal_gmm",
     "TemporalHMM": "models.temporal_hmm",
     "combine": "classify.combine",
+    "from_pomegranate": "models.conversion",
+    "to_pomegranate": "models.conversion",
+    "load": "interop.saving",
+    "save": "interop.saving",
 }
 _MODULES = ("datasets", "plot", "speech", "testing")
 

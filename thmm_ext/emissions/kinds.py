@@ -14,6 +14,7 @@ from thmm_ext.emissions.diagonal import DiagonalNormals
 from thmm_ext.emissions.families import SAMPLERS, Families
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group
+from thmm_ext.emissions.history import CategoricalHistory, SymbolHistories
 from thmm_ext.emissions.nested import Builder, ByFeature, OnLogs, Routed
 from thmm_ext.emissions.stack import NormalStack, members
 from thmm_ext.emissions.tables import Categoricals, SymbolChains
@@ -35,6 +36,8 @@ def kind_of(leaf: Any) -> tuple[type[Group], Hashable]:
         return Autoregressions, leaf.order
     if kind is TemporalCategorical:
         return SymbolChains, leaf.n_symbols
+    if kind is CategoricalHistory:
+        return SymbolHistories, (leaf.order, leaf.n_symbols)
     if kind is dist.Categorical:
         return Categoricals, leaf.n_keys
     if kind is dist.IndependentComponents:
@@ -77,6 +80,6 @@ def allocate(module: Any, frames: Frames) -> None:
         gaussians.allocate(module, OnLogs.logs(frames))
     else:
         group.allocate(module, frames)
-        if isinstance(module, ConditionalEmission) and group is not SymbolChains:
+        if isinstance(module, ConditionalEmission) and group not in (SymbolChains, SymbolHistories):
             allocate(module.initial, frames)
             module.d = n_features

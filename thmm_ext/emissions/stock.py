@@ -201,3 +201,48 @@ def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def is_sequence_model(module: Any) -> bool:
     return hasattr(type(module), "bic") or isinstance(module, DenseHMM | SparseHMM | MarkovChain)
+
+
+def copied(value: Any) -> Any:
+    """A deep copy that keeps `parameter.frozen`, which torch's own drops."""
+    memo: dict[int, Any] = {}
+    twin = copy.deepcopy(value, memo)
+    for original in memo.get(id(memo), ()):
+        if isinstance(original, torch.nn.Parameter):
+            vars(memo[id(original)]).update(vars(original))
+    return twin
+
+
+def chain_of(hmm: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The probabilities of a stock HMM's starts, edges and ends, with the defaults that it would fill in."""
+    n = hmm.k
+
+    def read(logs: Any, default: np.ndarray) -> np.ndarray:
+        if logs is None:
+            return default
+        given = np.exp(values(logs).astype(np.float64))
+        # `add_edge` subtracts infinity from uninitialised memory, which can leave NaN.
+        return given if isinstance(logs, torch.nn.Parameter) else np.nan_to_num(given)
+
+    even = np.full(n, 1 / n)
+    if isinstance(hmm, DenseHMM):
+        return read(hmm.starts, even), read(hmm.edges, np.tile(even, (n, 1))), read(hmm.ends, even)
+    table = np.zeros((n + 1, n + 1))  # the last row starts a sequence, and the last column ends it
+    table[n, :n], table[:n, n] = read(hmm.starts, 0 * even), np.nan_to_num(read(hmm.ends, 0 * even))
+    if hasattr(hmm, "_edge_log_probs"):
+        places = values(hmm._edge_idx_starts), values(hmm._edge_idx_ends)
+        np.add.at(table, places, read(hmm._edge_log_probs, even))
+    else:
+        index = {id(state): j for j, state in reversed(list(enumerate(hmm.distributions)))}
+        for source, target, probability in hmm.edges or ():
+            table[index.get(id(source), n), index.get(id(target), n)] += probability
+    if not table[:n, :n].any():
+        raise ValueError("This SparseHMM has no edges between its states. Add them first.")
+    # With no end at all a SparseHMM scores every sequence -inf, which nobody means.
+    starts, ends = table[n, :n], table[:n, n]
+    return starts if starts.any() else even, table[:n, :n], ends if ends.any() else None
+
+
+def is_optimized(module: Any, *names: str) -> bool:
+    """Whether an optimiser may move one of these parameters, whose rows then need not sum to 1."""
+    return any(getattr(getattr(module, name, None), "requires_grad", False) for name in names)

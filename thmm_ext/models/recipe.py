@@ -1,10 +1,11 @@
 """A model's memory of the arguments that it was built from, which scikit-learn's tools work on."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
+
+from thmm_ext.emissions.stock import copied
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,7 +32,7 @@ def remembered(function: Function) -> Function:
         arguments = dict(list(bound.arguments.items())[1:])
         for name in rest:
             arguments.update(arguments.pop(name))
-        (first if factory is None else result)._recipe = Recipe(factory, copy.deepcopy(arguments))
+        (first if factory is None else result)._recipe = Recipe(factory, copied(arguments))
         return result
 
     return wrapper  # type: ignore[return-value]
@@ -63,7 +64,7 @@ class Remembers:
         known = self.get_params()
         if unknown := sorted(set(params) - set(known)):
             raise ValueError(f"{type(self).__name__} has no argument {unknown[0]!r}. It has {sorted(known)}.")
-        rebuilt = self._build(copy.deepcopy(self._recipe.arguments) | params)
+        rebuilt = self._build(copied(self._recipe.arguments) | params)
         if set(params) <= TRAINING_OPTIONS:
             self.__dict__.update({name: getattr(rebuilt, name) for name in [*params, "_recipe"]})
         else:
@@ -71,7 +72,7 @@ class Remembers:
         return self
 
     def __sklearn_clone__(self) -> Self:
-        return self._build(copy.deepcopy(self._recipe.arguments))
+        return self._build(copied(self._recipe.arguments))
 
     def _build(self, arguments: dict[str, Any]) -> Self:
         factory = self._recipe.factory

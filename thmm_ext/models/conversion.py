@@ -1,0 +1,156 @@
+"""Stock pomegranate models as ours, and back. The model that is given is never changed or shared."""
+
+from typing import Any
+
+import numpy as np
+from pomegranate.bayes_classifier import BayesClassifier
+from pomegranate.bayesian_network import BayesianNetwork
+from pomegranate.distributions import Categorical, ConditionalCategorical
+from pomegranate.factor_graph import FactorGraph
+from pomegranate.gmm import GeneralMixtureModel
+from pomegranate.hmm import DenseHMM, SparseHMM
+from pomegranate.markov_chain import MarkovChain
+
+from thmm_ext.emissions import stock
+from thmm_ext.emissions.conditional import ConditionalEmission
+from thmm_ext.emissions.history import CategoricalHistory
+from thmm_ext.emissions.probabilities import TOLERANCE
+from thmm_ext.emissions.temporal import TemporalCategorical
+from thmm_ext.inference.batch import Float64Array
+from thmm_ext.models.base import SequenceModel
+from thmm_ext.models.temporal_gmm import TemporalGMM
+from thmm_ext.models.temporal_hmm import TemporalHMM
+
+NOT_OVER_FRAMES = (BayesClassifier, BayesianNetwork, FactorGraph, ConditionalCategorical)
+
+
+def from_pomegranate(model: Any, **options: Any) -> SequenceModel:
+    """A copy of a stock model, fitted or not, as one of ours with the same likelihood.
+
+    A DenseHMM, SparseHMM or MarkovChain becomes a TemporalHMM. A GeneralMixtureModel becomes a TemporalGMM whose
+    rows all equal its weights, and any other distribution one of independent frames. `options` go to our
+    constructor, in place of those carried over. `tol` is not carried over, since ours is for each frame.
+    """
+    if not isinstance(model, stock.Distribution) or isinstance(model, NOT_OVER_FRAMES):
+        raise ValueError(
+            f"A {type(model).__name__} is not a model of sequences or of frames. Give a DenseHMM, SparseHMM, "
+            "GeneralMixtureModel, MarkovChain or distribution."
+        )
+    model = stock.copied(model)
+    if isinstance(model, SequenceModel):
+        return model.set_params(**options) if options else model
+    if isinstance(model, DenseHMM | SparseHMM):
+        return _from_hmm(model, options)
+    if isinstance(model, GeneralMixtureModel):
+        priors = None if model.priors is None else stock.values(model.priors).astype(np.float64)
+        return TemporalGMM(list(model.distributions), priors=priors, **_carried(model) | options)
+    if isinstance(model, MarkovChain):
+        return TemporalHMM([_from_chain(model)], **options)
+    return TemporalGMM([model], **{"temporal": False} | options)
+
+
+def _carried(model: Any) -> dict[str, Any]:
+    seed = model.random_state
+    if isinstance(seed, np.random.RandomState):
+        seed = int(seed.randint(2**31))
+    return _holding(model) | {"max_iter": int(model.max_iter), "verbose": model.verbose, "random_state": seed}
+
+
+def _holding(model: Any) -> dict[str, Any]:
+    return {"inertia": stock.inertia_of(model), "frozen": stock.is_frozen(model)}
+
+
+def _from_hmm(model: Any, options: dict[str, Any]) -> TemporalHMM:
+    if not model.distributions:
+        raise ValueError(f"This {model.name} has no states. Add its distributions first.")
+    starts, edges, ends = stock.chain_of(model)
+    # Stock models never check their rows, and their inertia leaves rows that do not sum to 1.
+    sums = edges.sum(axis=1)
+    misses = np.minimum(np.abs(sums - 1), np.abs(sums + (0 if ends is None else ends) - 1))
+    normalized = bool(max(misses.max(), abs(starts.sum() - 1)) <= TOLERANCE)
+    own = {name: getattr(model, name) for name in ("sample_length", "return_sample_paths")}
+    options = _carried(model) | own | {"normalized": normalized} | options
+    return TemporalHMM(list(model.distributions), edges, starts, ends, **options)
+
+
+def _from_chain(model: Any) -> Any:
+    order, parts, holding = int(model.k), model.distributions, _holding(model)
+    if order == 0:
+        return parts[0] if parts else Categorical(**holding)
+    if not parts or not all(map(stock.is_initialized, parts)):
+        sizes = model.n_categories
+        return CategoricalHistory(order, n_symbols=None if sizes is None else int(max(sizes)), **holding)
+    first = stock.values(parts[0].probs).astype(np.float64)
+    n = max(first.shape[1], *(max(table.shape) for part in parts[1:] for table in part.probs))
+    features = [
+        np.vstack(
+            [_widened(table, n) for table in [own, *(stock.values(part.probs[i]) for part in parts[1:])]]
+        )
+        for i, own in enumerate(first)
+    ]
+    if order == 1 and len(features) == 1:
+        return TemporalCategorical(features[0][1:], features[0][0], **holding)
+    return CategoricalHistory(order, np.stack(features), **holding)
+
+
+def _widened(table: Float64Array, n: int) -> Float64Array:
+    """A table's rows over n symbols. A history that it lacks cannot occur, so any row will do there."""
+    rows = np.pad(table.astype(np.float64), [(0, n - size) for size in table.shape]).reshape(-1, n)
+    return np.where(rows.any(axis=1, keepdims=True), rows, 1 / n)
+
+
+def to_pomegranate(model: Any) -> DenseHMM | GeneralMixtureModel:
+    """A float64 stock copy of a fitted TemporalHMM or TemporalGMM that has no temporal part.
+
+    A DenseHMM must have `ends`, so `ends=None` becomes 1 for every state. That keeps the likelihood; set proper
+    ones before calling the stock `sample`. A stock mixture scores frames, and ours their sum over a sequence.
+    """
+    if not isinstance(model, TemporalHMM | TemporalGMM):
+        raise ValueError(f"pomegranate has no model like a {type(model).__name__}.")
+    model.network()
+    model, done = stock.copied(model), dict[int, Any]()
+    if isinstance(model, TemporalGMM):
+        return _settled(_plain(model, "this model", done))
+    if model.max_duration is not None:
+        raise ValueError("This model has explicit durations, which a DenseHMM cannot hold.")
+    states = [_plain(state, f"state {j}", done) for j, state in enumerate(model.distributions)]
+    n, names = model.k, ("max_iter", "sample_length", "return_sample_paths")
+    options = _holding(model) | {name: getattr(model, name) for name in names}
+    dense = DenseHMM(states, np.eye(n), np.eye(n)[0], np.ones(n), **options)
+    for name in ("starts", "edges", "ends"):
+        if (logs := getattr(model, name)) is not None:
+            stock.assign(dense, name, stock.values(logs))
+    return _settled(dense)
+
+
+def _plain(part: Any, name: str, done: dict[int, Any]) -> Any:
+    """The stock form of one emission. `done` keeps ties."""
+    if id(part) in done:
+        return done[id(part)]
+    if not isinstance(part, GeneralMixtureModel):
+        for inner in stock.walk(part):
+            if isinstance(inner, ConditionalEmission):
+                raise ValueError(
+                    f"{name} holds a {type(inner).__name__}, which depends on earlier frames. "
+                    "No stock model can hold it."
+                )
+        return part
+    priors = stock.values(part.priors)
+    if isinstance(part, TemporalGMM) and part.temporal:
+        rows = np.exp(part._rows())
+        if np.ptp(rows, axis=0).max() > 1e-12 or part.scoring == "chain":
+            raise ValueError(
+                f"{name} is a TemporalGMM, whose component depends on the one before. No stock model can hold "
+                "it; train with temporal=False for one that converts."
+            )
+        priors = rows[-1]
+    components = [_plain(one, f"component {k} of {name}", done) for k, one in enumerate(part.distributions)]
+    done[id(part)] = GeneralMixtureModel(components, priors / priors.sum(), **_holding(part))
+    return done[id(part)]
+
+
+def _settled(model: Any) -> Any:
+    model.double()
+    for part in stock.walk(model):
+        stock.refresh(part)
+    return model
