@@ -88,21 +88,21 @@ def test_frames_match_enumeration(seed, length, k, ages, carried, spread):
         assert ours == approx(theirs, abs=1e-10)
     top, visited, _ = max(paths, key=lambda path: path[0])
     assert best.score == approx(top, rel=1e-11)
-    assert best.path()[:, [0, 2]].T.tolist() == list(visited[1:])
+    assert best.paths()[0].T.tolist() == list(visited[1:])
 
 
 def test_pieces_change_nothing(monkeypatch):
     rng = np.random.default_rng(0)
     shapes = (3, 2), (3, 3), (3, 1, 2), (3, 2, 2), (3, 2), (3, 4), (3, 4), (3, 4, 2)
     chain, f = SemiMarkov(*(weights(rng, *shape) for shape in shapes)), weights(rng, 103, 3, 2)
-    whole, path = Sequence(chain, f), Sequence(chain, f, best=True).path()
+    whole, path = Sequence(chain, f), Sequence(chain, f, best=True).paths()
     monkeypatch.setattr(semimarkov, "WORKING_BYTES", 1)
     cut = Sequence(chain, f)
     assert cut.piece == 10 and cut.score == approx(whole.score)
     assert cut.smooth()[0] == approx(whole.smooth()[0])
     for ours, theirs in zip(cut.smooth()[1], whole.smooth()[1], strict=True):
         assert ours == approx(theirs)
-    assert (Sequence(chain, f, best=True).path() == path).all()
+    assert (Sequence(chain, f, best=True).paths() == path).all()
 
 
 @quick

@@ -1,6 +1,6 @@
 # The recursion over frames. A frame is in cell k of a segment of label j that began d frames before it:
 #
-#   out(i, m)    = sum_d a(i, d, m) stop(i, d) exit(i, m)           summed over m too, unless the cell carries over
+#   out(i, m)    = sum_d a(i, d, m) stop(i, d) exit(i, m)     and over m, unless the cell carries over
 #   arrive(j, m) = sum_i out(i, m) switch(i, j)
 #   a'(j, 0, k)  = f(j, k) sum_m arrive(j, m) entry(j, m, k)
 #   a'(j, d', k) = f(j, k) sum_m a(j, d, m) go(j, d) within(j, m, k),    d' = min(d + 1, D - 1)
@@ -52,6 +52,24 @@ cdef inline void product(
                     counts[r * n + c] += exp(prior[r] + logs[r * n + c] + v[c])
 
 
+cdef inline index choose(double* logs, index n, double uniform) noexcept nogil:
+    """One of `n` weights, drawn in proportion; the last of the largest if `uniform` is negative."""
+    cdef index i, best = 0
+    cdef double top, total = 0
+    for i in range(n):
+        if logs[i] >= logs[best]:
+            best = i
+    if uniform >= 0:
+        top = logs[best]
+        for i in range(n):
+            total += exp(logs[i] - top)
+            logs[i] = total
+        for i in range(n):
+            if logs[i] > uniform * total:
+                return i
+    return best
+
+
 @cython.final
 cdef class Matrices:
     """A stack of log matrices with their transposes, also as plain numbers."""
@@ -93,7 +111,8 @@ cdef class Recursion:
         self.N, self.K, self.D, self.M = len(starts), starts.shape[1], stop.shape[1], entry.shape[1]
         N, D, K, M = self.N, self.D, self.K, self.M
         shapes = [part.shape for part in (switch, entry, within, exits, stop, go)]
-        if shapes != [(N, N), (N, M, K), (N, K, K), (N, K), (N, D), (N, D)] or M not in (1, K) or not N * D * K:
+        wanted = [(N, N), (N, M, K), (N, K, K), (N, K), (N, D), (N, D)]
+        if shapes != wanted or M not in (1, K) or not N * D * K:
             raise ValueError(f"The tables of a semi-Markov chain do not fit together: {shapes}.")
         self.starts, self.exits, self.stop, self.go = map(np.ascontiguousarray, (starts, exits, stop, go))
         self.switch, self.entry, self.within = Matrices(switch[None]), Matrices(entry), Matrices(within)
@@ -196,7 +215,8 @@ cdef class Recursion:
                 if not best:
                     self.leaving(&alpha[t, 0, 0, 0], out, False)
                 for m in range(M):
-                    self.switch.backward(0, entering + m * N, &leave[t, m, 0], work, best, out + m * N, sums[0])
+                    k = m * N
+                    self.switch.backward(0, entering + k, &leave[t, m, 0], work, best, out + k, sums[0])
                 for j in range(N):
                     for d in range(D):
                         older = min(d + 1, D - 1)
@@ -212,28 +232,34 @@ cdef class Recursion:
                                 sums[3][j * D + d] += exp(alpha[t, j, d, k] + ending)
                                 sums[4][j * D + d] += exp(alpha[t, j, d, k] + going)
 
-    def trace(self, const double[:, :, :, ::1] alpha, bint fresh, int64_t[:, ::1] path):
-        """Follow best-path alphas back from the last row of `path`.
+    def trace(
+        self, const double[:, :, :, ::1] alpha, bint fresh, int64_t[:, ::1] path, const double[::1] uniforms
+    ):
+        """Go back from the last row of `path`: the best way or, with one of `uniforms` a frame, at random.
 
         Its rows are those of `alpha`, each a label, an age, a cell and whether a segment begins there.
         """
-        cdef index N = self.N, D = self.D, K = self.K, t, i, d, m, j, age, k
-        cdef double top, x
+        cdef index D = self.D, K = self.K, size = self.N * D * K, t, i, d, m, j, age, k, n, at
+        cdef vector[double] ways = vector[double](size + 2 * K)
+        cdef vector[index] sources = vector[index](size + 2 * K)
         with nogil:
             for t in range(alpha.shape[0] - 2, 0 if fresh else -1, -1):
-                j, age, k, top = path[t + 1, 0], path[t + 1, 1], path[t + 1, 2], -INFINITY
-                path[t, 0] = path[t, 1] = path[t, 2] = path[t + 1, 3] = 0
-                for d in range(max(age - 1, 0), age + (age == D - 1)):
-                    for m in range(K):
-                        x = alpha[t, j, d, m] + self.within.logs[j, m, k] + self.go[j, d]
-                        if x > top:
-                            top, path[t, 0], path[t, 1], path[t, 2] = x, j, d, m
-                for i in range(N if age == 0 else 0):
+                j, age, k, n = path[t + 1, 0], path[t + 1, 1], path[t + 1, 2], 0
+                for i in range(self.N if age == 0 else 0):
                     for d in range(D):
                         for m in range(K):
-                            x = alpha[t, i, d, m] + self.stop[i, d] + self.exits[i, m]
-                            x += self.switch.logs[0, i, j] + self.entry.logs[j, 0 if self.M == 1 else m, k]
-                            if x > top:
-                                top, path[t, 0], path[t, 1], path[t, 2], path[t + 1, 3] = x, i, d, m, 1
+                            ways[n] = alpha[t, i, d, m] + self.stop[i, d] + self.exits[i, m]
+                            ways[n] += self.switch.logs[0, i, j] + self.entry.logs[j, m % self.M, k]
+                            sources[n] = n
+                            n += 1
+                for d in range(max(age - 1, 0), age + (age == D - 1)):
+                    for m in range(K):
+                        ways[n] = alpha[t, j, d, m] + self.within.logs[j, m, k] + self.go[j, d]
+                        sources[n] = (j * D + d) * K + m
+                        n += 1
+                at = choose(ways.data(), n, -1 if uniforms is None else uniforms[t])
+                path[t + 1, 3] = age == 0 and at < size
+                at = sources[at]
+                path[t, 0], path[t, 1], path[t, 2] = at // (D * K), at // K % D, at % K
             if fresh:
                 path[1, 3] = 1

@@ -63,7 +63,8 @@ def find_arcs(
 
 def score_arcs(
     const cython.floating[:, :, ::1] f, const double[:, ::1] entry, const double[:, :, ::1] within,
-    const double[:, ::1] exits, const int64_t[::1] starts, const int64_t[::1] stops, const int64_t[::1] labels,
+    const double[:, ::1] exits, const int64_t[::1] starts, const int64_t[::1] stops,
+    const int64_t[::1] labels,
 ):
     """Each arc's best path through its label's cells. One that extends the arc before it resumes there."""
     cdef index K = f.shape[2], a, j, k, t = 0

@@ -36,7 +36,9 @@ def with_early_exits(exits: Float64Array, lengths: IndexArray, labels: IndexArra
 
 def frames_suffice(model: Any) -> bool:
     """Whether a path through `state_scores` is a path of the model itself."""
-    return isinstance(model, TemporalHMM) and model.network().chain.n_cells == model.k
+    return (
+        isinstance(model, TemporalHMM) and not model.max_duration and model.network().chain.n_cells == model.k
+    )
 
 
 def state_scores(models: list[Any], batch: Batch, n_states: int) -> FloatArray:

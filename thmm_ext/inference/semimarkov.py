@@ -57,7 +57,7 @@ class Counts(NamedTuple):
 
 
 class Tape:
-    """The forward pass over (frames, N, K) log densities, from a sequence's start or from the alphas before."""
+    """The forward pass over (frames, N, K) log densities, from the start or from the alphas before."""
 
     def __init__(
         self, chain: SemiMarkov, frames: FloatArray, resume: Float64Array | None, best: bool
@@ -86,12 +86,23 @@ class Tape:
         self.chain.recursion.backward(*tapes, self.fresh, beta, leave, counts)
         return beta, leave
 
-    def trace(self, link: IndexArray | None) -> IndexArray:
-        """For the frame before and then each frame: label, age, cell, and whether a segment begins."""
+    def trace(self, link: IndexArray | None, rng: np.random.Generator | None = None) -> IndexArray:
+        """For the frame before and then each frame: label, age, cell, and whether a segment begins.
+
+        The path is the best or, with a generator, a random one. `link` is the next piece's first row.
+        """
         path = np.zeros((len(self.alpha), 4), np.int64)
-        last = self.alpha[-1] + self.chain.finish
-        path[-1, :3] = np.unravel_index(last.argmax(), last.shape) if link is None else link[:3]
-        self.chain.recursion.trace(self.alpha, self.fresh, path)
+        if link is None:
+            last = (
+                self.alpha[-1]
+                + self.chain.finish
+                + (0 if rng is None else rng.gumbel(size=self.alpha.shape[1:]))
+            )
+            link = np.array(np.unravel_index(last.argmax(), last.shape))
+        path[-1, :3] = link[:3]
+        self.chain.recursion.trace(
+            self.alpha, self.fresh, path, None if rng is None else rng.random(len(path))
+        )
         return path
 
 
@@ -134,10 +145,11 @@ class Sequence:
         counts.starts[:] = occupancy[0]
         return occupancy, counts
 
-    def path(self) -> IndexArray:
-        """(frames, 4): the best path's label, age and cell, and whether a segment begins there."""
-        path, link = np.zeros((len(self.frames), 4), np.int64), None
+    def paths(self, draws: int = 1, rng: np.random.Generator | None = None) -> IndexArray:
+        """(draws, frames, 2): labels and cells along the best path or, with a generator, random ones."""
+        paths, links = np.zeros((draws, len(self.frames), 2), np.int64), dict[int, IndexArray]()
         for rows, tape in self.tapes():
-            traced = tape.trace(link)
-            path[rows], link = traced[1:], traced[0]
-        return path
+            for draw in range(draws):
+                traced = tape.trace(links.get(draw), rng)
+                paths[draw, rows], links[draw] = traced[1:, ::2], traced[0].copy()
+        return paths

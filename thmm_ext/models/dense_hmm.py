@@ -19,7 +19,7 @@ from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.chunks import Given, require_memory
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch, as_log_densities
-from thmm_ext.models import estimators
+from thmm_ext.models import estimators, state_durations
 from thmm_ext.models.coupling import state_counts
 from thmm_ext.models.markov import MarkovModel
 from thmm_ext.models.network import BatchDensities, Network
@@ -83,7 +83,8 @@ class DenseMethods(MarkovModel, DenseHMM):
                 raise ValueError("Pass X or emissions.")
             return self._network_for(batch := self._batch(X, priors)), batch, None
         batch = as_batch(as_log_densities(emissions, self.k), priors=priors)
-        return Network(self._state_chain(), Group([], []), np.arange(self.k)), batch, batch.frames
+        network = Network(self._state_chain(), Group([], []), np.arange(self.k))
+        return state_durations.timed(self, network), batch, batch.frames
 
     @staticmethod
     def _densities(network: Network, batch: Batch, given: Float64Array | None) -> BatchDensities:
@@ -112,7 +113,7 @@ class DenseMethods(MarkovModel, DenseHMM):
         """log P(the frames after t, and the end | state j at t, the frames up to t)."""
         network, batch, given = self._inputs(X, emissions, priors)
         chain, densities = network.chain, self._densities(network, batch, given)
-        if len(chain.sizes) == 1 and chain.n_cells == self.k:
+        if len(chain.sizes) == 1 and chain.n_cells == self.k and self.max_duration is None:
             rows = densities.evaluate(0, len(batch.frames), 0)[0][:, : self.k]
             return batch.unpack(_log_beta(chain, rows, batch))
         scores, occupancy, _ = recursions.smooth(chain, densities, batch.offsets)

@@ -8,6 +8,7 @@ import torch
 from thmm_ext.emissions.group import FLOAT64
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.recursions import Filter
+from thmm_ext.inference.semimarkov_chain import TimedChain, TimedFilter
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.network import Network
 
@@ -17,7 +18,7 @@ class Stream:
 
     def __init__(self, network: Network, n_features: int | None, order: int, columns: Any) -> None:
         self._network, self._n_features, self._order, self._columns = network, n_features, order, columns
-        self._filter = Filter(network.chain)
+        self._filter = TimedFilter(chain) if isinstance(chain := network.chain, TimedChain) else Filter(chain)
         self._before: Any = None
         self._last: Float64Array | None = None
 
@@ -44,6 +45,8 @@ class Stream:
         """What the model's `log_probability` gives for all the frames so far."""
         if self._last is None:
             return 0.0
+        if isinstance(self._filter, TimedFilter):
+            return self._filter.log_probability
         chain = self._network.chain
         ends = 0.0 if self._filter.frames < chain.shortest else chain.ends[chain.live]
         return float(np.logaddexp.reduce(self._last + ends))

@@ -25,7 +25,7 @@ from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.statistics import Statistics
-from thmm_ext.models import coupling, estimators, sampling
+from thmm_ext.models import coupling, estimators, sampling, state_durations
 from thmm_ext.models.base import ModelSteps
 from thmm_ext.models.dense_hmm import DenseMethods
 from thmm_ext.models.network import Network
@@ -51,6 +51,9 @@ class TemporalHMM(DenseMethods):
     topology : "left-right" makes the chain start in the first state, move by one and finish in the last. A
         sequence with fewer frames than states finishes wherever it gets to.
     shared : whether the chain of components runs on when the state changes, as it does over one codebook.
+    durations : (states, D) probabilities of lasting 1 to D frames, in place of the diagonal of `edges`.
+    max_duration : D, to learn such durations. Longer stays remain possible, with a geometric tail.
+    normalized : False takes `starts` and `edges` as weights whose rows need not sum to 1, as DenseHMM does.
     sample_length, return_sample_paths : as in DenseHMM.
     init : accepted as in DenseHMM. Training chooses its own start.
 
@@ -67,6 +70,9 @@ class TemporalHMM(DenseMethods):
         *,
         topology: str = "ergodic",
         shared: bool = False,
+        durations: Any = None,
+        max_duration: int | None = None,
+        normalized: bool = True,
         sample_length: int | None = None,
         return_sample_paths: bool = False,
         init: str = "random",
@@ -76,6 +82,7 @@ class TemporalHMM(DenseMethods):
         self.__dict__.update(
             topology=arguments.choice("topology", topology, ("ergodic", "left-right")),
             shared=shared,
+            normalized=normalized,
             sample_length=sample_length,
             return_sample_paths=return_sample_paths,
         )
@@ -84,6 +91,7 @@ class TemporalHMM(DenseMethods):
         if distributions is not None:
             self._set_distributions(distributions)
         self._set_chain(edges, starts, ends)
+        state_durations.declare(self, durations, max_duration)
 
     @classmethod
     @remembered
@@ -153,11 +161,15 @@ class TemporalHMM(DenseMethods):
         if self.topology == "left-right" and edges is None and n:
             edges, starts, ends = (np.eye(n) + np.eye(n, k=1)) / 2, np.eye(n)[0], np.eye(n)[-1] / 2
         if starts is not None:
-            stock.assign(self, "starts", as_logs("starts", starts, (n,)))
+            stock.assign(self, "starts", log(as_probabilities("starts", starts, (n,))))
+            if self.normalized:
+                as_logs("starts", starts, (n,))
         if ends is not None:
             stock.assign(self, "ends", log(ends := as_probabilities("ends", ends, (n,))))
         if edges is not None:
-            check_sums("edges", edges := as_probabilities("edges", edges, (n, n)), ends)
+            edges = as_probabilities("edges", edges, (n, n))
+            if self.normalized:
+                check_sums("edges", edges, ends)
             stock.assign(self, "edges", log(edges))
 
     def _probabilities(self) -> tuple[Float64Array, Float64Array]:
@@ -178,14 +190,18 @@ class TemporalHMM(DenseMethods):
         starts, edges = stock.values(self.starts).copy(), stock.values(self.edges).copy()
         if starts.shape != (n,) or edges.shape != (n, n) or (ends is not None and ends.shape != (n,)):
             raise ValueError(f"There are {n} states, but starts, edges or ends is for another number.")
-        check_sums("starts", np.exp(starts))
-        check_sums(
-            "edges", np.exp(edges), None if ends is None else as_probabilities("ends", np.exp(ends), (n,))
-        )
+        if self.normalized and not stock.is_optimized(self, "starts", "edges", "ends"):
+            check_sums("starts", np.exp(starts))
+            check_sums(
+                "edges", np.exp(edges), None if ends is None else as_probabilities("ends", np.exp(ends), (n,))
+            )
+        elif not all((logs < np.inf).all() for logs in (starts, edges, starts if ends is None else ends)):
+            raise ValueError("starts, edges or ends holds NaN or +inf, which is the log of no weight.")
         return Chain.plain(starts, edges, ends, n if self.topology == "left-right" else 0)
 
     def _build_network(self, variant: str) -> Network:
-        return coupling.couple(members(self.distributions), self._state_chain(), self.shared, variant)
+        network = coupling.couple(members(self.distributions), self._state_chain(), self.shared, variant)
+        return state_durations.timed(self, network)
 
     def _training_variant(self, labelled: bool) -> str:
         return "labelled" if labelled and self.shared else "states"
@@ -217,11 +233,13 @@ class TemporalHMM(DenseMethods):
             logs = log(reestimate(rows / mass[:, None], counts, pseudo, kept["edges"])[0])
             stock.assign(self, "edges", logs[:, :-1])
             stock.assign(self, "ends", logs[:, -1])
+        log_prior += state_durations.update(self, statistics, settings)
         return log_prior + coupling.update_components(members(self.distributions), statistics, settings)
 
     def _count_chain_parameters(self) -> int:
         inner = {state for state in members(self.distributions) if coupling.has_memory(state)}
-        return sum(map(count_free, self._probabilities())) + sum(
+        own = sum(map(count_free, self._probabilities())) + state_durations.extra_parameters(self)
+        return own + sum(
             state._count_chain_parameters() for state in inner
         )
 
@@ -270,7 +288,7 @@ class TemporalHMM(DenseMethods):
             return (frames, paths) if self.return_sample_paths else frames
         if self.ends is None:
             raise ValueError("This model has no ends, so sample needs a length.")
-        starts, rows = self._probabilities()
+        starts, rows = self._probabilities() if self.max_duration is None else state_durations.walk(self)
         lengths = sampling.draw_lengths(starts, rows[:, :-1], rows[:, -1], arguments.count("n", n), rng)
         drawn = {
             int(t): zip(*self._sample(int(k), int(t), rng), strict=True)
