@@ -11,7 +11,7 @@ from pomegranate.gmm import GeneralMixtureModel
 from sklearn.base import clone
 from tqdm import tqdm
 
-from thmm_ext.classify.sequence_data import ClassData, in_memory
+from thmm_ext.classify.sequence_data import ClassData, in_memory, largest_values
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.tables import MOST_SYMBOLS
 from thmm_ext.emissions.temporal import TemporalCategorical
@@ -22,6 +22,7 @@ from thmm_ext.models.base import SequenceModel, quietly
 from thmm_ext.models.markov import MarkovModel
 from thmm_ext.models.temporal_gmm import TemporalGMM
 from thmm_ext.training.em import QUIET_SECONDS
+from thmm_ext.training.initialization import holds_symbols
 
 
 def fresh(model: Any) -> SequenceModel:
@@ -45,15 +46,14 @@ def as_ours(model: Any) -> SequenceModel:
 def fit_per_class(model: Any, batch: Batch, labels: IndexArray, n_classes: int) -> list[SequenceModel]:
     """A copy of `model` fitted to the sequences of each class. Every class must have one."""
     data = in_memory(batch, labels, n_classes)
-    return fit_classes(model, data, data.typical_variance(), data.largest_values())
+    return fit_classes(model, data, data.typical_variance(), largest_symbols(model, data))
 
 
 def fit_classes(
     model: Any, data: ClassData, typical: Float64Array, largest: Float64Array, random_state: Any = None
 ) -> list[SequenceModel]:
     """`typical` and `largest` describe the features over all classes. `random_state` serves an unseeded model."""
-    seed = fresh(model).random_state
-    seeds = _seeds(random_state if seed is None else seed, len(data))
+    seeds = class_seeds(model, random_state, len(data))
 
     def fit(k: int) -> SequenceModel:
         own = untrained(model, largest, seeds[k])
@@ -62,6 +62,11 @@ def fit_classes(
         return own.fit(data.source(k))
 
     return each_class(fit, data)
+
+
+def largest_symbols(model: Any, data: ClassData) -> Float64Array:
+    """Each feature's largest value if the model has symbols to count, or else zeros."""
+    return largest_values(data.pooled) if holds_symbols(model) else np.zeros(data.n_features)
 
 
 def untrained(model: Any, largest: Float64Array, seed: Any) -> SequenceModel:
@@ -100,8 +105,10 @@ def each_class(train: Callable[[int], SequenceModel], data: ClassData) -> list[S
     return [fitted[place] for place in np.argsort(order)]
 
 
-def _seeds(random_state: Any, n: int) -> list[Any]:
+def class_seeds(model: Any, fallback: Any, n: int) -> list[Any]:
     """Threads cannot share a generator, so each class gets a seed from it. A plain seed serves them all."""
+    if (random_state := fresh(model).random_state) is None:
+        random_state = fallback
     if isinstance(random_state, np.random.Generator | np.random.RandomState):
         return arguments.generator(random_state).integers(2**31, size=n).tolist()
     return [random_state] * n

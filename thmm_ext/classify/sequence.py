@@ -1,50 +1,214 @@
 """Classifying whole sequences with one generative model a class."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from thmm_ext.classify.per_class import fit_classes, score_per_class
-from thmm_ext.classify.sequence_base import ScoringClassifier, class_priors, distinct, positions, read_labels
-from thmm_ext.classify.sequence_data import ClassData, each_batch, in_batches, in_memory
+from thmm_ext.classify import discriminative
+from thmm_ext.classify.background import background_model, check_codebook, on_codebook
+from thmm_ext.classify.calibration import Calibration, fit_calibration
+from thmm_ext.classify.per_class import each_class, fit_classes, fresh, largest_symbols, score_per_class
+from thmm_ext.classify.sequence_base import ScoringClassifier, class_priors, distinct, known_positions
+from thmm_ext.classify.sequence_data import ClassData, checked_source, from_labels, from_sources, weighted
+from thmm_ext.classify.verification import Scored, Verifier
 from thmm_ext.emissions.probabilities import log
-from thmm_ext.inference.batch import Float64Array
+from thmm_ext.inference import arguments
+from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.validation import as_batch
+from thmm_ext.models.base import SequenceModel
+from thmm_ext.models.revision import adapted
+from thmm_ext.training.adaptation import RELEVANCE, held_parameters
 
 
-class SequenceClassifier(ScoringClassifier):
-    """Bayes' rule over a copy of `model` for each class."""
+class SequenceClassifier(Verifier, ScoringClassifier):
+    """Bayes' rule over one copy of `model` a class. Labels may be any hashable values.
 
-    def __init__(self, model, *, priors=None, random_state=None) -> None:
+    Parameters
+    ----------
+    model : one of our sequence models, a stock pomegranate one, or a distribution of single frames.
+    priors : None for the classes' shares of the training sequences, "uniform", a mapping from label to
+        probability, or probabilities in the order of `classes_`.
+    adapt : train one background model on all classes and adapt it to each by MAP. True adapts everything;
+        or name some of "means", "variances", "weights" and "chain".
+    relevance : how many frames of a class the background is worth, for each Gaussian.
+    adapt_iterations : the EM iterations of each adaptation.
+    shared_codebook : all classes keep the components of the background, and train only weights and chains.
+    random_state : the seed of a `model` that has none.
+
+    Attributes
+    ----------
+    classes_, models_, class_prior_ : the labels in order, and the model and the prior of each.
+    background_ : the background model, or None.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        priors: Any = None,
+        adapt: Any = False,
+        relevance: float = RELEVANCE,
+        adapt_iterations: int = 1,
+        shared_codebook: bool = False,
+        random_state: Any = None,
+    ) -> None:
         self.model, self.priors, self.random_state = model, priors, random_state
+        self.adapt, self.relevance, self.adapt_iterations = adapt, relevance, adapt_iterations
+        self.shared_codebook = shared_codebook
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        batch = as_batch(X, sample_weight=sample_weight)
-        classes = distinct(labels := read_labels(y, len(batch)))
-        return self._fit(in_memory(batch, positions(labels, classes), len(classes), classes.tolist()))
+    # Training. Each method changes the classifier in one last step, so a failure leaves it as it was.
 
-    def fit_batches(self, sources: Mapping[Any, Any]) -> Self:
-        names = distinct(list(sources)).tolist()
-        return self._fit(in_batches([sources[name] for name in names], names))
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, background: Any = None) -> Self:
+        """Train on sequences in memory. One of weight 0 counts as absent.
 
-    def _fit(self, data: ClassData) -> Self:
+        `background` is a trained model, or sequences to train one on in place of all of `X`.
+        """
+        columns = getattr(background, "columns", None) if isinstance(background, SequenceModel) else None
+        return self._fit(from_labels(as_batch(X, None, sample_weight, columns=columns), y), background)
+
+    def fit_batches(self, sources: Mapping[Any, Any], *, background: Any = None) -> Self:
+        """Train on a corpus larger than memory. `sources` maps each label to what a model's `fit` takes: a
+        re-iterable of batches, a Dask collection, or sequences. Classes are read side by side."""
+        columns = getattr(background, "columns", None) if isinstance(background, SequenceModel) else None
+        return self._fit(from_sources(sources, None, columns), background)
+
+    def _fit(self, data: ClassData, given: Any) -> Self:
+        self._check_arguments()
         classes = distinct(data.names)
         prior = class_priors(self.priors, classes, data.counts)
-        self.models_ = fit_classes(
-            self.model, data, data.typical_variance(), data.largest_values(), self.random_state
+        typical, largest, background = data.typical_variance(), largest_symbols(self.model, data), None
+        if self.adapt or self.shared_codebook or given is not None:
+            background = background_model(self.model, given, data, largest, self.random_state)
+        self.__dict__.update(
+            models_=self._train(data, background, typical, largest),
+            classes_=classes,
+            class_prior_=prior,
+            class_count_=data.counts,
+            background_=background,
+            n_features_in_=data.n_features,
+            columns_=data.columns,
+            typical_variance_=typical,
+            largest_symbols_=largest,
+            codewords_shared_=bool(self.shared_codebook) and getattr(background, "scoring", None) == "chain",
+            calibration_=Calibration(),
+            threshold_=None,
+            mmi_objective_=[],
         )
-        self.classes_, self.class_prior_ = classes, prior
-        self.n_features_in_, self.columns_ = data.n_features, data.columns
         return self
 
+    def _check_arguments(self) -> None:
+        template = fresh(self.model)
+        if self.adapt and self.shared_codebook:
+            raise ValueError('Choose adapt or shared_codebook. adapt=("weights", "chain") does both.')
+        if self.shared_codebook:
+            check_codebook(template)
+        if self.adapt:
+            held_parameters("adapt", self.adapt)
+            arguments.amount("relevance", self.relevance, np.finfo(float).tiny)
+            arguments.count("adapt_iterations", self.adapt_iterations)
+
+    def _train(self, data: ClassData, background: Any, typical: Any, largest: Any) -> list[SequenceModel]:
+        if self.shared_codebook:
+            return each_class(lambda k: on_codebook(background, data.source(k)), data)
+        if self.adapt:
+            background._score(
+                background._batch(data.source(0).sample(1))
+            )  # threads then only read its caches
+            options = self.relevance, self.adapt, self.adapt_iterations
+            return each_class(lambda k: adapted(background, data.source(k), *options), data)
+        return fit_classes(self.model, data, typical, largest, self.random_state)
+
+    def enroll(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add the new classes in `y`. The background and the models of the others stay as they are."""
+        data, old = from_labels(self._packed(X, sample_weight), y), self.classes_.tolist()
+        if taken := [label for label in data.names if label in old]:
+            raise ValueError(f"{taken[0]!r} is a class already. Enroll under a new label, or fit again.")
+        self._check_arguments()
+        if (self.adapt or self.shared_codebook) and self.background_ is None:
+            raise ValueError("This classifier was fitted without a background. Fit it again.")
+        labels = [*old, *data.names]
+        order = np.argsort(known_positions(labels, len(labels), classes := distinct(labels)))
+        counts = np.concatenate([self.class_count_, data.counts])[order]
+        prior = class_priors(self.priors, classes, counts)
+        new = self._train(data, self.background_, self.typical_variance_, self.largest_symbols_)
+        models = [(self.models_ + new)[k] for k in order]
+        self.__dict__.update(models_=models, classes_=classes, class_prior_=prior, class_count_=counts)
+        return self
+
+    def fit_mmi(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        iterations: int = discriminative.ITERATIONS,
+        scale: float | None = None,
+        parts: Any = True,
+    ) -> Self:
+        """Train the fitted models against each other, to raise the posterior of the right class.
+
+        Log-likelihoods are multiplied by `scale` meanwhile, by default so that the best class typically leads by
+        2 nats. `mmi_objective_` records the rise. Any calibration and threshold no longer hold, and are dropped.
+        """
+        batch = self._packed(X, sample_weight)
+        batch, labels = weighted(batch, known_positions(y, len(batch), self.classes_))
+        trained = discriminative.train_mmi(
+            self.models_, batch, labels, log(self.class_prior_), iterations, scale, parts
+        )
+        self.__dict__.update(
+            models_=trained.models,
+            mmi_objective_=trained.objective,
+            calibration_=Calibration(),
+            threshold_=None,
+        )
+        return self
+
+    def calibrate(self, X: Any, y: Any) -> Self:
+        """Scale the log-likelihoods so that `predict_proba` can be believed, on sequences kept out of training."""
+        scores, lengths, _ = self._explained(X)
+        labels = known_positions(y, len(scores), self.classes_)
+        self.calibration_ = fit_calibration(scores, lengths, labels, log(self.class_prior_))
+        return self
+
+    # Scoring. `X` may be a source of batches here.
+
     def log_likelihoods(self, X: Any) -> Float64Array:
+        """(sequences, classes): each class model's own score, without priors or calibration."""
+        return self._scored(X).scores
+
+    def _packed(self, X: Any, sample_weight: Any) -> Batch:
         check_is_fitted(self)
-        return np.vstack(each_batch(X, self.n_features_in_, self.columns_, lambda b: score_per_class(self.models_, b)))
+        return as_batch(X, self.n_features_in_, sample_weight, columns=self.columns_)
+
+    def _scored(self, X: Any, background: bool = False) -> Scored:
+        check_is_fitted(self)
+        models = [*self.models_, self.background_] if background else self.models_
+        score = partial(_score_batch, models, self.background_ if self.codewords_shared_ else None)
+        parts = checked_source(X, self.n_features_in_, self.columns_).map(score)
+        return Scored(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _explained(self, X: Any) -> Scored:
+        """The scores of sequences that some class can produce."""
+        scored = self._scored(X)
+        if not (fits := np.isfinite((scored.scores + log(self.class_prior_)).max(axis=1))).all():
+            raise ValueError(
+                f"No class fits sequence {scored.numbers[fits.argmin()]}: it has probability 0 under each. "
+                "Check its frames and its length, train with smoothing, or leave it out."
+            )
+        return scored
 
     def _log_scores(self, X: Any) -> Float64Array:
-        scores = self.log_likelihoods(X) + log(self.class_prior_)
-        if not (fits := np.isfinite(scores.max(axis=1))).all():
-            raise ValueError(f"No class fits sequence {fits.argmin()}.")
-        return scores
+        scores, lengths, _ = self._explained(X)
+        return self.calibration_(scores, lengths) + log(self.class_prior_)
+
+
+def _score_batch(models: list[Any], codebook: Any, batch: Batch) -> Scored:
+    if codebook is None:
+        scores = score_per_class(models, batch)
+    else:
+        codewords = codebook.codewords(batch)
+        scores = np.column_stack([model.score_codewords(codewords, batch.offsets) for model in models])
+    return Scored(scores, batch.lengths, np.arange(len(batch)) if batch.numbers is None else batch.numbers)

@@ -1,6 +1,6 @@
 """Training sequences by class, whether they lie in memory or are read in batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from thmm_ext.classify.sequence_base import distinct, positions, read_labels
 from thmm_ext.emissions.floors import placeholder_moments
 from thmm_ext.inference.batch import CPU, Batch, Float64Array, IndexArray, offsets_of
 from thmm_ext.inference.validation import as_batch
@@ -24,22 +25,23 @@ class ClassData:
     frames: IndexArray  # (classes,)
     n_features: int
     columns: tuple[str, ...] | None
-    names: Sequence[Any] | None = None  # what errors call the classes
+    names: list[Any]  # the labels, if errors are to name them
 
     def __len__(self) -> int:
         return len(self.counts)
 
     def naming(self, k: int) -> Any:
-        return naming(None if self.names is None else f"class {self.names[k]!r}")
+        return naming(f"class {self.names[k]!r}" if self.names else None)
 
     def typical_variance(self) -> Float64Array:
         """Each feature's variance within a class, as the median over classes."""
         samples = (self.source(k).sample(TYPICAL_FRAMES) for k in range(len(self)))
         return np.median([placeholder_moments(sample.frames)[1] for sample in samples], axis=0)
 
-    def largest_values(self) -> Float64Array:
-        """Each feature's largest value, or 0."""
-        return np.max(list(self.pooled.map(_largest)), axis=0)
+
+def largest_values(source: Source) -> Float64Array:
+    """Each feature's largest value, or 0."""
+    return np.max(list(source.map(_largest)), axis=0)
 
 
 @contextmanager
@@ -53,7 +55,22 @@ def naming(name: str | None) -> Iterator[None]:
         raise ValueError(f"In {name}: {error}") from error
 
 
-def in_memory(batch: Batch, labels: IndexArray, n_classes: int, names: Any = None) -> ClassData:
+def weighted(batch: Batch, labels: Any) -> tuple[Batch, Any]:
+    """The sequences whose weight is above 0, and their labels."""
+    if batch.weights is None or batch.weights.all():
+        return batch, labels
+    if not len(kept := np.flatnonzero(batch.weights)):
+        raise ValueError("Every sequence has the weight 0, so there is nothing to fit.")
+    return batch.take(kept), labels[kept]
+
+
+def from_labels(batch: Batch, y: Any) -> ClassData:
+    batch, labels = weighted(batch, np.fromiter(read_labels(y, len(batch)), object))
+    classes = distinct(list(labels))
+    return in_memory(batch, positions(list(labels), classes), len(classes), classes.tolist())
+
+
+def in_memory(batch: Batch, labels: IndexArray, n_classes: int, names: Any = ()) -> ClassData:
     batch = replace(batch, stacked=False, device=CPU)
     sizes = np.bincount(labels, minlength=n_classes)
     members = np.split(np.argsort(labels, kind="stable"), np.cumsum(sizes)[:-1])
@@ -68,15 +85,17 @@ def in_memory(batch: Batch, labels: IndexArray, n_classes: int, names: Any = Non
     )
 
 
-def in_batches(
-    given: Sequence[Any], names: list[Any], n_features: int | None = None, columns: Any = None
-) -> ClassData:
+def from_sources(given: Mapping[Any, Any], n_features: int | None, columns: Any) -> ClassData:
     """One source of batches, or one list of sequences, a class. Each is read once here, and so checked."""
+    if not isinstance(given, Mapping) or not given:
+        raise ValueError("sources must map each label to that class's batches.")
+    by_label = dict(zip(read_labels(list(given), len(given)), given.values(), strict=True))
+    names = distinct(list(by_label)).tolist()
     sources: list[Source] = []
     sizes = []
-    for X, name in zip(given, names, strict=True):
+    for name in names:
         with naming(f"class {name!r}"):
-            source = as_source(X)
+            source = as_source(by_label[name])
             found = list(_Aligned(source, n_features, columns).map(_describe))
             sizes.append(np.sum([size for size, _, _ in found], axis=0))
             if not sizes[-1][1] > 0:
@@ -119,13 +138,9 @@ class _Pooled(Source):
             yield from source.map(partial(_on_renumbered, function, first))
 
 
-def each_batch(X: Any, n_features: int, columns: Any, function: Callable[[Batch], Result]) -> list[Result]:
-    """`function` of `X`, checked and packed once, or of each of its batches."""
-    return list(checked_source(X, n_features, columns).map(function))
-
-
-def checked_source(X: Any, n_features: int, columns: Any, sample_weight: Any = None) -> Source:
-    return _Aligned(as_source(X, n_features, sample_weight, columns=columns), n_features, columns)
+def checked_source(X: Any, n_features: int, columns: Any) -> Source:
+    """Sequences, checked and packed once, or batches of them, with the given features in order."""
+    return _Aligned(as_source(X, n_features, columns=columns), n_features, columns)
 
 
 def _on_aligned(function: Callable[[Batch], Result], n_features: int, columns: Any, batch: Batch) -> Result:

@@ -22,12 +22,14 @@ class Settings:
     min_variance: Any = None  # an absolute floor, one number or one a feature, in place of the relative one
     typical_variance: Any = None  # (features,): of data beyond this model's own, such as other classes
     starting: bool = False  # the old parameters are placeholders: no inertia, and they bound nothing
+    held: frozenset[str] = frozenset()  # the names of parameters that stay, whoever owns them
+    has_prior: bool = False  # the statistics hold a prior already, so no part adds pseudo-counts of its own
 
     def keeps(self, owner: Any, name: str) -> float:
         """How much of the named parameter an update leaves: 1 if it is frozen, or else its inertia."""
         if self.starting:
             return 0.0
-        return 1.0 if stock.is_frozen(owner, name) else stock.inertia_of(owner)
+        return 1.0 if name in self.held or stock.is_frozen(owner, name) else stock.inertia_of(owner)
 
 
 class Group:

@@ -96,7 +96,7 @@ class Categoricals(_Tables):
         log_prior = 0.0
         for leaf, old, counts in zip(self.leaves, self.probabilities, statistics, strict=True):
             if counts.any() and (kept := settings.keeps(leaf, "probs")) < 1:
-                pseudo = float(leaf.pseudocount) or TRACE * settings.smoothing
+                pseudo = 0.0 if settings.has_prior else float(leaf.pseudocount) or TRACE * settings.smoothing
                 new, prior = reestimate(old, counts, pseudo, kept)
                 stock.assign_categorical(leaf, new)
                 log_prior += prior
@@ -144,7 +144,7 @@ class SymbolChains(_Tables):
 
 def update_chain(owner: Any, old: Float64Array, counts: Float64Array, settings: Settings) -> float:
     """Re-estimate `edges` and, from the last row, `starts`, both smoothed toward the owner's `priors`."""
-    smoothing = settings.smoothing if owner.smoothing is None else owner.smoothing
+    smoothing = settings.smoothing if owner.smoothing is None or settings.has_prior else owner.smoothing
     pseudo = smoothing if owner.priors is None else smoothing * old.shape[1] * stock.values(owner.priors)
     kept = {name: settings.keeps(owner, name) for name in ("edges", "starts")}
     new, log_prior = reestimate(old, counts, pseudo, min(kept.values()))

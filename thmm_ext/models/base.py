@@ -16,6 +16,7 @@ from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.recipe import Remembers
+from thmm_ext.training.adaptation import RELEVANCE
 from thmm_ext.training.em import History, run_em
 from thmm_ext.training.snapshot import Snapshot, unchanged_on_error
 from thmm_ext.training.sources import InMemory, Source, as_source, is_source
@@ -139,6 +140,24 @@ class SequenceModel(Remembers, Distribution):
                 best[2].restore()
             _warn(best[1])
         return self
+
+    def adapt(
+        self,
+        X: Any,
+        sample_weight: Any = None,
+        *,
+        relevance: float = RELEVANCE,
+        parts: Any = True,
+        iterations: int = 1,
+    ) -> Self:
+        """A copy of this trained model, adapted to `X` by MAP. This one counts as `relevance` frames a Gaussian.
+
+        `parts` limits the change to some of "means", "variances", "weights" and "chain".
+        """
+        from thmm_ext.models.revision import adapted  # it knows every kind of model
+
+        self._require_parameters()
+        return adapted(self, as_source(X, self.d, sample_weight, None, self.columns), relevance, parts, iterations)
 
     def summarize(self, X: Any, sample_weight: Any = None, priors: Any = None) -> torch.Tensor:
         """Add the E-step's statistics of `X` to those held, and return each sequence's log-likelihood."""

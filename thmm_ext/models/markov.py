@@ -213,13 +213,13 @@ class MarkovModel(SequenceModel):
                 part["emissions"] = self.network(variant).emissions.absorb(part["emissions"])
         return statistics
 
-    def _maximize(self, statistics: Statistics, notes: set[str]) -> float:
+    def _maximize(self, statistics: Statistics, notes: set[str], settings: Settings | None = None) -> float:
         (variant, sums), *others = self._variants(statistics).items()
         if others:
             raise ValueError(
                 "This model cannot pool batches with and without priors. Give uniform priors instead."
             )
-        network, settings = self.network(variant), self._settings()
+        network, settings = self.network(variant), settings or self._settings()
         arrived = sums["starts"] + sums["entry"] + sums["within"].sum(axis=1)
         occupancy = np.bincount(network.states, arrived[network.chain.live])
         if len(starved := np.flatnonzero(occupancy <= STARVED * occupancy.sum())):

@@ -1,0 +1,59 @@
+"""One model of all classes together, and the class models that derive from it."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from pomegranate.gmm import GeneralMixtureModel
+
+from thmm_ext.classify.per_class import as_ours, class_seeds, untrained
+from thmm_ext.classify.sequence_data import ClassData, checked_source, largest_values, naming
+from thmm_ext.emissions import stock
+from thmm_ext.emissions.stack import members
+from thmm_ext.inference.batch import Float64Array
+from thmm_ext.models.base import SequenceModel, quietly
+from thmm_ext.models.markov import MarkovModel
+from thmm_ext.training.initialization import holds_symbols
+from thmm_ext.training.sources import Source
+
+
+def background_model(
+    model: Any, given: Any, data: ClassData, largest: Float64Array, seed: Any
+) -> SequenceModel:
+    """`given` is a trained model, sequences to train one on, or None to train it on those of all classes."""
+    with naming("the background"), quietly():
+        if not isinstance(given, torch.nn.Module):
+            source = data.pooled if given is None else checked_source(given, data.n_features, data.columns)
+            if given is not None and holds_symbols(model):
+                largest = np.maximum(largest, largest_values(source))
+            return untrained(model, largest, class_seeds(model, seed, 1)[0]).fit(source)
+        background = as_ours(given)
+        background._require_parameters()
+        if background.d != data.n_features:
+            raise ValueError(f"The model has {background.d} features, but X has {data.n_features}.")
+        return background
+
+
+def check_codebook(model: SequenceModel) -> None:
+    if not isinstance(model, MarkovModel) or holds_symbols(model):
+        raise ValueError(
+            "shared_codebook needs a TemporalGMM or TemporalHMM over frames. A discrete model's codebook is "
+            "its Quantizer, and any model can be tied to a background with adapt=True."
+        )
+
+
+def on_codebook(background: SequenceModel, source: Source) -> SequenceModel:
+    """A copy of the background that keeps its components, with the weights and chains fitted to one class."""
+    model = copy.deepcopy(background)
+    _freeze_components(model)
+    return model.fit(source)
+
+
+def _freeze_components(module: Any) -> None:
+    if not isinstance(module, MarkovModel | GeneralMixtureModel):
+        return stock.set_frozen(module, True)
+    if getattr(module, "temporal", False):
+        module.priors.frozen = True  # they choose the codewords
+    for part in members(module.distributions):
+        _freeze_components(part)

@@ -1,0 +1,44 @@
+"""Scaling log scores on held-out data, so that their softmax can be believed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from thmm_ext.classify.weights import fit_positive, loss, typical_margin
+from thmm_ext.inference.batch import Float64Array, IndexArray
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Scores are divided by `temperature * frames ** power`.
+
+    A model that misses how frames depend on each other counts the same evidence again in each, so its
+    overconfidence grows with a sequence's length.
+    """
+
+    temperature: float = 1.0
+    power: float = 0.0
+
+    def __call__(self, scores: Float64Array, lengths: IndexArray) -> Float64Array:
+        return scores / (self.temperature * lengths[:, None] ** float(self.power))
+
+
+def fit_calibration(
+    scores: Float64Array, lengths: IndexArray, labels: IndexArray, log_priors: Any = 0.0
+) -> Calibration:
+    """The calibration of (items, classes) scores under which, with `log_priors`, the labels are likeliest."""
+    rows, usual = np.arange(len(labels)), float(np.exp(np.log(lengths).mean()))
+
+    def calibration(values: Float64Array) -> Calibration:
+        power = float(values[1] / (1 + values[1]))
+        return Calibration(float(values[0]) / usual**power, power)
+
+    def objective(values: Float64Array) -> float:
+        return loss(softmax(calibration(values)(scores, lengths) + log_priors, axis=1)[rows, labels])
+
+    # The loss is bounded, so it is flat far from the answer: the search must start near it.
+    margin = typical_margin(scores) if scores.shape[1] > 1 else 1.0
+    starts = [np.array([margin / lead, 1.0]) for lead in (4.0, 1.0, 0.25)]
+    return calibration(fit_positive(objective, min(starts, key=objective), len(labels)))
