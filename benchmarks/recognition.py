@@ -44,9 +44,7 @@ def main() -> None:
     args = options.parse_args()
     for root in args.corpora:
         corpus = load(root, args.split, args.limit)
-        print(
-            f"\n| {root.name} | error % | S / D / I | with {WIDER} x the beam | x real time | within 20 ms, % |"
-        )
+        print(f"\n| {root.name} | error % | S / D / I | {WIDER} x the beam | x real time | within 20 ms, % |")
         print("|---" * 6 + "|")
         for name, classifier in systems(args.components).items():
             report(name, classifier.fit(corpus.train, dev=corpus.dev), corpus)

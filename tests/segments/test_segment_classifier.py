@@ -112,6 +112,8 @@ def test_a_segment_too_short_for_every_path_gets_a_label(corpus):
     strict = TemporalHMM(
         [Normal(covariance_type="diag") for _ in edges], edges, [1, 0, 0], [0, 0, 0.5], max_iter=3
     )
+    for segments in train.X:
+        segments[0] = segments[0][:2]
     fitted = quick(strict, duration_scale=0).fit(train.X, train.y)
     assert fitted.predict([[np.array([[4.0, -4.0]])]]) == [["pause"]]
 
@@ -140,6 +142,14 @@ def test_one_long_recording_is_divided_to_fit_scales(models, corpus):
     assert fitted.scales_["model"].duration != fitted.scales_["model"].language
 
 
+@pytest.mark.parametrize("labels", [[7], [7, 7], [1, 2]])
+def test_the_least_data_trains(models, labels):
+    X = [[np.random.default_rng(0).normal(10 * label, 1, (4, 2)) for label in labels]]
+    fitted = SegmentClassifier(models).fit(X, [labels])
+    assert fitted.predict(X) == [labels]
+    assert set(Decoder(fitted).predict(X)[0]) == set(labels)
+
+
 def test_segments_see_the_frames_before_them_in_their_own_utterance():
     segments = as_segments(*as_utterances([[[[1]], [[2], [3]]], [[[4]], [[5]]]]))
     expected = [[np.nan, np.nan], [1, np.nan], [np.nan, np.nan], [4, np.nan]]
@@ -156,6 +166,7 @@ def test_segments_see_the_frames_before_them_in_their_own_utterance():
         ([[np.full((3, 2), np.inf)]], [["a"]], "utterance 0: segment 0, frame 0"),
         ([[np.ones((3, 2))]], [["a", "b"]], "1 segments, but 2 labels"),
         ([[np.ones((3, 2))]], ["a"], "list of labels for each utterance"),
+        ([[np.ones((3, 2))]], [[None]], r"y\[0\] holds None"),
         ([[np.ones((3, 2))]], None, "y is missing"),
         ([np.ones((2, 2))], [["a", "b", "c"]], "utterance 0: the transcript is too long"),
         (

@@ -59,7 +59,7 @@ def test_geometric_durations_are_the_plain_hmm(kind, chain):
 
 
 def path_probability(path, closed):
-    """By the definition: a product over runs, of which the last may be cut short unless the model has ends."""
+    """A product over runs, of which the last may be cut short unless the model has ends."""
     runs = [(state, len(list(run))) for state, run in groupby(path)]
     edges = 0.75 * EDGES if closed else EDGES
     last, length = runs[-1]

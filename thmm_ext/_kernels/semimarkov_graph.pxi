@@ -5,6 +5,16 @@ ctypedef struct Token:
     int32_t state
     double alpha
     double beta
+    double terms  # while a sum is open its value is the largest term times this
+
+
+cdef inline void gather(double* top, double* terms, double x) noexcept nogil:
+    if x > top[0]:
+        terms[0] = terms[0] * exp(top[0] - x) + 1
+        top[0] = x
+    elif x - top[0] > -40:
+        terms[0] += exp(x - top[0])
+
 
 ctypedef struct Path:
     int32_t state
@@ -31,8 +41,8 @@ cdef inline void offer(Path* kept, index n, Path path) noexcept nogil:
 cdef class Graph:
     cdef const int32_t[::1] starts, stops, labels
     cdef const double[::1] scores, ends
-    cdef const double[:, ::1] table
-    cdef const int32_t[:, ::1] following
+    cdef const double[::1, :] table  # a label's column is read for many states in turn
+    cdef const int32_t[::1, :] following
     cdef index last
 
     def __init__(self, starts, stops, labels, last, scores, table, following, ends):
@@ -55,12 +65,12 @@ cdef class Graph:
         cdef vector[Token] tokens
         cdef vector[index] first = vector[index](self.last + 2, 1)
         cdef vector[index] slot = vector[index](self.table.shape[0], -1)
-        cdef double x, total = -INFINITY
+        cdef double x, top, terms, total = -INFINITY
         cdef int32_t state
         shares = np.zeros(n)
         cdef double[::1] share = shares
         with nogil:
-            tokens.push_back(Token(0, 0.0, -INFINITY))
+            tokens.push_back(Token(0, 0.0, -INFINITY, 1.0))
             first[0] = 0
             for node in range(1, self.last + 1):
                 while a < n and self.stops[a] == node:
@@ -71,11 +81,14 @@ cdef class Graph:
                             state = self.following[tokens[i].state, label]
                             if slot[state] < first[node]:
                                 slot[state] = tokens.size()
-                                tokens.push_back(Token(state, x, -INFINITY))
+                                tokens.push_back(Token(state, x, -INFINITY, 1.0))
                             else:
-                                tokens[slot[state]].alpha = log_add(tokens[slot[state]].alpha, x)
+                                gather(&tokens[slot[state]].alpha, &tokens[slot[state]].terms, x)
                     a += 1
                 first[node + 1] = tokens.size()
+                for i in range(first[node], first[node + 1]):
+                    tokens[i].alpha += log(tokens[i].terms)
+                    tokens[i].terms = 1
             for i in range(first[self.last], first[self.last + 1]):
                 tokens[i].beta = self.ends[tokens[i].state]
                 total = log_add(total, tokens[i].alpha + tokens[i].beta)
@@ -85,15 +98,15 @@ cdef class Graph:
                     node = self.stops[a]
                     for j in range(first[node], first[node + 1]):
                         slot[tokens[j].state] = j
-                label = self.labels[a]
+                        tokens[j].beta += log(tokens[j].terms)
+                label, top, terms = self.labels[a], -INFINITY, 0
                 for i in range(first[self.starts[a]], first[self.starts[a] + 1]):
                     x = self.table[tokens[i].state, label]
                     if tokens[i].alpha + x + self.scores[a] > -INFINITY:
                         x += self.scores[a] + tokens[slot[self.following[tokens[i].state, label]]].beta
-                        tokens[i].beta = log_add(tokens[i].beta, x)
-                        x += tokens[i].alpha - total
-                        if x > -700:
-                            share[a] += exp(x)
+                        gather(&tokens[i].beta, &tokens[i].terms, x)
+                        gather(&top, &terms, x + tokens[i].alpha)
+                share[a] = terms * exp(top - total)
         return total, shares
 
     def best(self, index count):

@@ -26,8 +26,8 @@ def check_transcripts(utterances: Batch, transcripts: Sequence[Any], name: Calla
             raise ValueError(f"{name(number)}: the transcript is empty. Give at least one label.")
         if len(labels) > frames:
             raise ValueError(
-                f"{name(number)}: the transcript is too long for the recording, with {len(labels)} labels for "
-                f"{frames} frames. Check that the two belong together."
+                f"{name(number)}: the transcript is too long for the recording, with {len(labels)} labels "
+                f"for {frames} frames. Check that the two belong together."
             )
 
 

@@ -39,7 +39,7 @@ class Decoder:
     Parameters
     ----------
     classifier : gives the acoustic, duration and label models and the rule.
-    beam : the first pass keeps segments whose best path is this close to the best, in nats of the label model.
+    beam : the first pass keeps segments on paths this close to the best, in nats of the label model.
     scales : by default those that the classifier fitted on its development data; `fit` sets others.
     """
 
@@ -90,8 +90,8 @@ class Decoder:
             if labels.min() < 0:
                 raise ValueError(
                     f"{name(number)}: label {labels.argmin() + 1} of the transcript, "
-                    f"{transcripts[number][labels.argmin()]!r}, is unknown to the model. Correct it, or train "
-                    "on examples of it."
+                    f"{transcripts[number][labels.argmin()]!r}, is unknown to the model. Correct it, or "
+                    "train on examples of it."
                 )
         aligned = align(self.classifier._search().first, utterances, codes, name)
         return [

@@ -136,7 +136,7 @@ class Search:
     def first_passes(
         self, recording: Batch, first: tuple[float, float], frames: FloatArray | None = None
     ) -> Iterator[tuple[Window, Batch, FloatArray, FirstPass, Graph]]:
-        """Each window, with its frames, their scores, its first pass, and the part of its best path that stands."""
+        """Each window, its frames, their scores, its first pass, and what stands of its best path."""
         assert self.first.chains is not None
         total, window = len(recording.frames), Window(0, [], None, False)
         while not window.final:
@@ -153,8 +153,8 @@ class Search:
             )
             if not found.possible:
                 raise ValueError(
-                    f"{recording.name(0).replace('sequence', 'utterance')}: the models give every sequence of "
-                    f"labels the probability 0 between frames {rows.start} and {rows.stop}. Check the features."
+                    f"{recording.name(0).replace('sequence', 'utterance')}: the models rule out every "
+                    f"labelling of frames {rows.start} to {rows.stop}. Check the features."
                 )
             best, resumed = found.best(), None
             if not window.final:

@@ -9,8 +9,8 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from thmm_ext.classify import segment_data as data
-from thmm_ext.classify.align import complete, flat_start, namer
-from thmm_ext.classify.combine import RULES, log_combine
+from thmm_ext.classify.align import flat_start, namer
+from thmm_ext.classify.combine import RULES
 from thmm_ext.classify.decoder_search import BEAM, Search, longest_runs
 from thmm_ext.classify.decoder_tuning import fit_decoder_scales, guess_decoder_scales
 from thmm_ext.classify.evaluation import error_rate
@@ -22,8 +22,9 @@ from thmm_ext.classify.segment_graph import (
     fit_combination,
     guess_combination,
 )
-from thmm_ext.classify.segment_params import NamedModels
+from thmm_ext.classify.segment_params import NamedModels, given_weights
 from thmm_ext.classify.segment_scorers import as_scorer, checked_scores, small_hmms
+from thmm_ext.classify.segment_split import FEW_UTTERANCES, Labelled, hold_out, with_times
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.models.durations import LogGaussianDurations
@@ -38,7 +39,7 @@ PAPER: Mapping[str, Any] = {
     "posterior_scale": 8.0,
     "weights": "equal",
 }
-FEW_UTTERANCES = 20  # fewer are cut into pieces, so that some of each can be held out
+LONGEST_TUNED = 400  # segments; the decoder's tuning takes its share of a longer utterance in pieces
 
 
 @dataclass
@@ -63,7 +64,7 @@ class SegmentClassifier(NamedModels):
     ----------
     models : one model, or several as a dict or as (name, model) pairs. Each is copied for every label,
         unless it is a `Scorer`.
-    rule : a rule of `combine` for the models' graph posteriors, or "likelihood" to average their scores first.
+    rule : a rule of `combine` for the models' graph posteriors, or "likelihood" to average their scores.
     weights : None fits them, leaving out a model that does not help; or "equal", a list, or a dict by name.
     scoring : "forward" sums over an HMM's paths, and "viterbi" takes the best.
     order, smoothing : of the m-gram model of labels. A smoothing of 0 gives relative frequencies.
@@ -115,11 +116,12 @@ class SegmentClassifier(NamedModels):
         return self
 
     def tune(self, X: Any, y: Any = None) -> Self:
-        """Fit scales and weights anew, under the present `rule` and the like, with no training of the models."""
+        """Fit scales and weights anew, under the present `rule` and the like. The models stay."""
         scores = self.acoustic_scores(X := X if isinstance(X, SegmentScores) else data.listed(X))
         codes = data.encode(data.as_transcripts(y, X), self.classes_.tolist())
         labels = data.one_each(codes, scores.offsets)
-        self.combination_ = fit_combination(*self._graph(scores), labels, *self._settings())
+        graph, acoustic = self._graph(scores)
+        self.combination_ = fit_combination(graph, acoustic, labels, *self._settings())
         return self
 
     def acoustic_scores(self, X: Any) -> SegmentScores:
@@ -161,98 +163,58 @@ class SegmentClassifier(NamedModels):
         rule, fixed, weights = self._settings()
         rng = arguments.generator(self.random_state)
         seed, best_path = int(rng.integers(2**31)), self.scoring == "viterbi"
-        self.scorers_ = {
-            name: as_scorer(name, model, best_path, seed) for name, model in self._named().items()
-        }
+        named = self._named().items()
+        self.scorers_ = {name: as_scorer(name, model, best_path, seed) for name, model in named}
         utterances, bounds = data.as_utterances(X)
         transcripts = data.as_transcripts(y, X)
         classes = data.classes_of(transcripts)
-        self.classes_, self.n_features_in_, self.columns_ = (
-            np.array(classes),
-            utterances.n_features,
-            utterances.columns,
-        )
-        whole = data.encode(transcripts, classes)
+        self.classes_, codes = np.array(classes), data.encode(transcripts, classes)
+        self.n_features_in_, self.columns_ = utterances.n_features, utterances.columns
         if dev is not None:
-            X_dev, y_dev = dev if isinstance(dev, tuple) and len(dev) == 2 else (dev, None)
-            dev_utterances, dev_bounds = self._utterances(X_dev := data.listed(X_dev))
-            dev_codes = data.encode(data.as_transcripts(y_dev, X_dev), classes)
+            pair = isinstance(dev, tuple) and len(dev) == 2 and not hasattr(dev[0], "bounds")
+            X_dev, y_dev = (data.listed(dev[0]), dev[1]) if pair else (data.listed(dev), None)
+            development = *self._utterances(X_dev), data.encode(data.as_transcripts(y_dev, X_dev), classes)
         if any(given is None for given in bounds):
-            bounds = [*flat_start(utterances, bounds, whole, len(classes), namer(names, len(X)), seed)]
-        segments = train = data.as_segments(utterances, bounds)
-        labels = train_labels = data.one_each(whole, segments.offsets)
-
-        held = None
-        if dev is not None:
-            held, dev_labels = self._timed(dev_utterances, dev_bounds, dev_codes, segments, labels, seed)
-        elif len(fixed) < 3 or (weights is None and len(self.scorers_) > 1) or self.recognition:
-            pieces = (
-                segments.divided(max(len(segments) // FEW_UTTERANCES, 10))
-                if len(X) < FEW_UTTERANCES
-                else segments
-            )
-            chosen = data.hold_out(data.split(labels, pieces.offsets), self.validation_fraction, rng)
-            if len(chosen):
-                rest = np.setdiff1d(np.arange(len(pieces.utterances)), chosen)
-                held, dev_labels = pieces.take(chosen), labels[pieces.rows(chosen)]
-                train, train_labels = pieces.take(rest), labels[pieces.rows(rest)]
+            bounds = [*flat_start(utterances, bounds, codes, len(classes), namer(names, len(X)), seed)]
+        segments = data.as_segments(utterances, bounds)
+        whole = Labelled(segments, data.one_each(codes, segments.offsets))
+        train, held = whole, None if dev is None else with_times(*development, whole, seed)
+        if dev is None and (len(fixed) < 3 or (weights is None and len(named) > 1) or self.recognition):
+            train, held = hold_out(whole, self.validation_fraction, rng)
 
         for scorer in self.scorers_.values():
-            scorer.fit(train, train_labels, len(classes))
-        # An unsmoothed label model of part of the data may allow no labelling of the rest.
-        self._count(train, train_labels, self.smoothing if train is segments else self.smoothing or 1.0)
+            scorer.fit(*train, len(classes))
+        self._count(train, self.smoothing or 1.0)  # unsmoothed, it might allow no labelling of `held`
         if held is None:
             sample = self.acoustic_scores(segments.take(np.arange(min(len(X), FEW_UTTERANCES))))
             self.combination_ = guess_combination(list(sample.acoustic.values()), rule, fixed, weights)
         else:
-            self.combination_ = fit_combination(
-                *self._graph(self.acoustic_scores(held)), dev_labels, rule, fixed, weights
-            )
+            graph, acoustic = self._graph(self.acoustic_scores(held.segments))
+            self.combination_ = fit_combination(graph, acoustic, held.labels, rule, fixed, weights)
+        self._fit_decoder(train, held, seed)
+        for scorer in self.scorers_.values() if train is not whole else ():
+            scorer.refit(*whole)
+        self._count(whole, self.smoothing)
 
-        framed = [
-            number
-            for number in self.combination_.ranking
-            if [*self.scorers_.values()][number].chains is not None
-        ]
-        self.first_pass_: Any = [*self.scorers_][framed[0]] if framed else None
-        if self.recognition and not framed:
-            self.first_pass_ = small_hmms(8, 10, seed).fit(train, train_labels, len(classes))
-        self.decoder_scales_ = guess_decoder_scales(self.combination_, framed[0] if framed else None)
+    def _fit_decoder(self, train: Labelled, held: Labelled | None, seed: int) -> None:
+        framed = [scorer.chains is not None for scorer in self.scorers_.values()]
+        first = next((model for model in self.combination_.ranking if framed[model]), None)
+        self.first_pass_: Any = None if first is None else [*self.scorers_][first]
+        self.decoder_scales_ = guess_decoder_scales(self.combination_, first)
+        if self.recognition and first is None:
+            self.first_pass_ = small_hmms(8, 10, seed).fit(*train, len(self.classes_))
         if self.recognition and held is not None:
-            truths = data.split(dev_labels, held.offsets)
+            held = held.divided(LONGEST_TUNED)
             self.decoder_scales_ = fit_decoder_scales(
-                self._search(), held.utterances, truths, self.combination_, BEAM
+                self._search(), held.segments.utterances, held.transcripts, self.combination_, BEAM
             )
-        if train is not segments:
-            for scorer in self.scorers_.values():
-                scorer.refit(segments, labels)
-            self._count(segments, labels, self.smoothing)
 
-    def _timed(
-        self,
-        utterances: Batch,
-        bounds: list[Any],
-        codes: list[IndexArray],
-        train: data.Segments,
-        labels: IndexArray,
-        seed: int,
-    ) -> tuple[data.Segments, IndexArray]:
-        """Development segments and their labels. Those without times are aligned by the training data."""
-        if any(given is None for given in bounds):
-            scorer = small_hmms(8, 10, seed).fit(train, labels, len(self.classes_))
-            pairs = zip(codes, bounds, strict=True)  # a label that training never saw cannot be aligned
-            codes = [own[own >= 0] if given is None else own for own, given in pairs]
-            bounds = complete(
-                scorer, utterances, bounds, codes, lambda number: f"development utterance {number}"
-            )
-        held = data.as_segments(utterances, bounds)
-        return held, data.one_each(codes, held.offsets)
-
-    def _count(self, segments: data.Segments, labels: IndexArray, smoothing: float) -> None:
-        transcripts, n = data.split(labels, segments.offsets), len(self.classes_)
-        self.durations_ = LogGaussianDurations.estimate(segments.lengths, labels, n)
-        self.language_ = MGram.estimate(transcripts, n, self.order, smoothing)
-        self.bigram_ = MGram.estimate(transcripts, n, min(self.order, 2), smoothing or 1.0)
+    def _count(self, train: Labelled, smoothing: float) -> None:
+        transcripts, n = train.transcripts, len(self.classes_)
+        self.durations_ = LogGaussianDurations.estimate(train.segments.lengths, train.labels, n)
+        self.language_ = self.bigram_ = MGram.estimate(transcripts, n, self.order, smoothing)
+        if self.order > 2 or not smoothing:
+            self.bigram_ = MGram.estimate(transcripts, n, min(self.order, 2), smoothing or 1.0)
         self.longest_runs_ = longest_runs(transcripts, n)
 
     def _settings(self) -> tuple[str, dict[str, float], Float64Array | None]:
@@ -268,25 +230,11 @@ class SegmentClassifier(NamedModels):
             for name in Scales._fields
             if (value := getattr(self, f"{name}_scale")) is not None
         }
-        names, weights = list(self._named()), self.weights
-        if weights is None:
-            return rule, fixed, None
-        if isinstance(weights, str):
-            arguments.choice("weights, if text,", weights, ("equal",))
-            weights = 1.0 if rule == "dempster-shafer" else 1 / len(names)
-        elif isinstance(weights, Mapping):
-            if set(weights) != set(names):
-                raise ValueError(f"weights names {list(weights)}, but the models are {names}.")
-            weights = [weights[name] for name in names]
-        weights = (
-            np.full(len(names), weights, np.float64)
-            if np.ndim(weights) == 0
-            else np.asarray(weights, np.float64)
+        return (
+            rule,
+            fixed,
+            None if self.weights is None else given_weights(self.weights, rule, [*self._named()]),
         )
-        log_combine(
-            np.zeros((len(names), 1, 2)), "sum" if rule in (LIKELIHOOD, "dempster-shafer") else rule, weights
-        )
-        return rule, fixed, weights
 
     def _utterances(self, X: Any) -> tuple[Batch, list[Any]]:
         check_is_fitted(self, "classes_")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,7 @@ def as_utterances(
         try:
             if hasattr(utterance, "bounds") or _is_frames(utterance):
                 batch = as_batch([getattr(utterance, "frames", utterance)], n_features, columns=columns)
-                given = _check_bounds(utterance.bounds, batch) if hasattr(utterance, "bounds") else None
+                given = _check_bounds(getattr(utterance, "bounds", None), batch)
             else:
                 batch = as_batch(utterance, n_features, columns=columns)
                 given = np.column_stack([batch.offsets[:-1], batch.offsets[1:]])
@@ -124,9 +125,14 @@ def as_transcripts(y: Any, X: Any) -> list[list[Any]]:
     for number, labels in enumerate(y):
         if isinstance(labels, str | bytes) or not np.iterable(labels):
             raise ValueError(
-                f'y[{number}] is {labels!r}. Give a list of labels for each utterance, as in [["a", "b"], ["c"]].'
+                f'y[{number}] is {labels!r}. Give a list of labels for each utterance: [["a", "b"], ["c"]].'
             )
-        transcripts.append([label.item() if hasattr(label, "item") else label for label in labels])
+        transcripts.append([label.item() if getattr(label, "ndim", None) == 0 else label for label in labels])
+        for label in transcripts[-1]:
+            if not isinstance(label, str | Real) or label != label:
+                raise ValueError(
+                    f"y[{number}] holds {label!r}. Give every segment one label: text or a number."
+                )
     if len(transcripts) != len(X):
         raise ValueError(f"X has {len(X)} utterances, but y has labels for {len(transcripts)}.")
     return transcripts
@@ -134,8 +140,6 @@ def as_transcripts(y: Any, X: Any) -> list[list[Any]]:
 
 def classes_of(transcripts: list[list[Any]]) -> list[Any]:
     found = {label for labels in transcripts for label in labels}
-    if any(label is None or label != label for label in found):
-        raise ValueError("y holds None or NaN. Give every segment a label, or leave it out.")
     try:
         return sorted(found)
     except TypeError:
@@ -156,27 +160,15 @@ def one_each(transcripts: list[IndexArray], offsets: IndexArray) -> IndexArray:
     return np.concatenate(transcripts)
 
 
-def hold_out(transcripts: list[IndexArray], fraction: float, rng: np.random.Generator) -> IndexArray:
-    """Utterances to develop on, chosen so that training keeps at least half of every label's examples."""
-    totals = np.bincount(np.concatenate(transcripts))
-    left, wanted, chosen = totals, np.ceil(fraction * len(transcripts)), list[int]()
-    for utterance in rng.permutation(len(transcripts)).tolist():
-        if len(chosen) >= wanted:
-            break
-        after = left - np.bincount(transcripts[utterance], minlength=len(totals))
-        if (2 * after >= totals).all():
-            left = after
-            chosen.append(utterance)
-    return np.array(sorted(chosen), np.int64)
-
-
 def _is_frames(utterance: Any) -> bool:
     if hasattr(utterance, "ndim"):
         return utterance.ndim == 2
     return isinstance(utterance, list | tuple) and len(utterance) > 0 and np.ndim(utterance[0]) == 1
 
 
-def _check_bounds(given: Any, frames: Batch) -> IndexArray:
+def _check_bounds(given: Any, frames: Batch) -> IndexArray | None:
+    if given is None:
+        return None
     bounds = as_array(given)
     if bounds.ndim != 2 or bounds.shape[1] != 2 or not len(bounds) or bounds.dtype.kind not in "iu":
         raise ValueError("bounds must be whole numbers of frames: a start and a stop for each segment.")
@@ -185,7 +177,7 @@ def _check_bounds(given: Any, frames: Batch) -> IndexArray:
     wrong = (starts >= stops) | (starts < np.append(0, stops[:-1])) | (stops > len(frames.frames))
     if wrong.any():
         raise ValueError(
-            f"segment {wrong.argmax()} has the bounds {bounds[wrong.argmax()].tolist()}. Segments must have a "
-            f"frame or more, follow one another, and lie within the {len(frames.frames)} frames."
+            f"segment {wrong.argmax()} has the bounds {bounds[wrong.argmax()].tolist()}. Each must have "
+            f"a frame or more, follow the one before, and lie within the {len(frames.frames)} frames."
         )
     return bounds

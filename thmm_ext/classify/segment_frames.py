@@ -3,17 +3,19 @@
 from typing import Any
 
 import numpy as np
+from pomegranate.hmm import DenseHMM
 
 from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray
 from thmm_ext.inference.densities import Pool
 from thmm_ext.inference.semimarkov_search import LabelChains
 from thmm_ext.inference.threads import parallel_map
+from thmm_ext.inference.validation import as_array
 from thmm_ext.models.temporal_hmm import TemporalHMM
 
 CHUNK = 2048  # frames whose densities under one model stay in the cache
 MIXING_STEPS = 8
-EARLY_EXIT = 3.0
+EARLY_EXIT = 3.0  # the power of an early exit's chance, which must hold its own against frame scores
 
 
 def label_chains(models: list[Any], lengths: IndexArray, labels: IndexArray) -> LabelChains:
@@ -32,6 +34,21 @@ def with_early_exits(exits: Float64Array, lengths: IndexArray, labels: IndexArra
     n, cells = exits.shape
     share = (np.bincount(labels, lengths < cells, n) + 1e-3) / (np.bincount(labels, minlength=n) + 1)
     return np.where(exits > -np.inf, exits, EARLY_EXIT * np.log(share)[:, None])
+
+
+def fewest_frames(model: Any) -> int:
+    """The length of the shortest path to an end through the edges that an HMM, ours or stock, was given."""
+    starts, edges, ends = (getattr(model, name, None) for name in ("starts", "edges", "ends"))
+    if not isinstance(model, DenseHMM) or getattr(model, "topology", None) == "left-right":
+        return 1
+    if starts is None or edges is None or ends is None:
+        return 1
+    reached, edges, ends = (as_array(logs) > -np.inf for logs in (starts, edges, ends))
+    for length in range(1, len(ends) + 1):
+        if (reached & ends).any():
+            return length
+        reached = reached @ edges
+    return 1
 
 
 def frames_suffice(model: Any) -> bool:

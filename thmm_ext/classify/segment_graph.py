@@ -1,6 +1,7 @@
 """Decisions over segments with known boundaries: acoustic scores, durations and the label model together."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -19,12 +20,12 @@ from thmm_ext.inference import recursions
 from thmm_ext.inference.batch import Float64Array, IndexArray
 from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.chunks import Given
-from thmm_ext.inference.semimarkov_graph import Graph, power
+from thmm_ext.inference.semimarkov_graph import Graph
 from thmm_ext.inference.threads import parallel_map
 from thmm_ext.models.mgram import MGram
 
 LIKELIHOOD = "likelihood"  # Frankel's rule: a weighted average of log-likelihoods, before any posterior
-SHORTLIST = 8  # labels a segment while fitting scales for a label model above order 2
+SHORTLIST = 5  # labels a segment while fitting scales for a label model above order 2
 
 
 class Scales(NamedTuple):
@@ -57,7 +58,7 @@ class LabelGraph:
         automaton = self.language.automaton.scaled(scales.language / scales.posterior)
         n_labels = scores.shape[1]
 
-        # A chain over histories would hold a square matrix of them, of which a row has only `n_labels` entries.
+        # A chain over histories would hold a square matrix of them, with only `n_labels` entries a row.
         def through_histories(span: tuple[int, int]) -> tuple[float, np.ndarray]:
             own = scores[span[0] : span[1]]
             floor = np.sort(own, axis=1)[:, -min(self.shortlist or n_labels, n_labels), None]
@@ -123,6 +124,10 @@ class Combination:
         return (_average(acoustic, self.weights), self.joint) if self.rule == LIKELIHOOD else None
 
 
+def equal_weights(n_models: int, rule: str) -> Float64Array:
+    return np.full(n_models, 1.0 if rule == "dempster-shafer" else 1 / n_models)
+
+
 def guess_scales(acoustic: Float64Array, fixed: dict[str, float]) -> Scales:
     """Scales for when there is nothing to fit them to: the paper's, less for a model that says less."""
     return Scales(*[min(typical_margin(acoustic) / 2, 8.0)] * 3)._replace(**fixed)
@@ -132,7 +137,7 @@ def guess_combination(
     acoustic: list[Float64Array], rule: str, fixed: dict[str, float], weights: Float64Array | None
 ) -> Combination:
     if weights is None:
-        weights = np.full(len(acoustic), 1 if rule == "dempster-shafer" else 1 / len(acoustic), np.float64)
+        weights = equal_weights(len(acoustic), rule)
     scales, joint = (
         [guess_scales(scores, fixed) for scores in acoustic],
         guess_scales(_average(acoustic, weights), fixed),
@@ -209,4 +214,5 @@ def fit_combination(
 
 
 def _average(acoustic: list[Float64Array], weights: Float64Array) -> Float64Array:
-    return sum(power(acoustic[model], weights[model] / weights.sum()) for model in np.flatnonzero(weights))
+    shares = weights / weights.sum()
+    return reduce(np.add, (acoustic[model] * shares[model] for model in np.flatnonzero(shares)))

@@ -3,7 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import BaseEstimator
+
+from thmm_ext.classify.combine import WEIGHTED_RULES, log_combine
+from thmm_ext.classify.segment_graph import LIKELIHOOD, equal_weights
+from thmm_ext.inference import arguments
+from thmm_ext.inference.batch import Float64Array
 
 
 class NamedModels(BaseEstimator):
@@ -13,6 +19,7 @@ class NamedModels(BaseEstimator):
 
     def _named(self) -> dict[str, Any]:
         models = self.models
+        pairs: list[Any]
         if isinstance(models, Mapping):
             pairs = list(models.items())
         elif isinstance(models, list | tuple):
@@ -30,7 +37,7 @@ class NamedModels(BaseEstimator):
         for name in names:
             if names.count(name) > 1 or "__" in name or name in self._get_param_names():
                 raise ValueError(
-                    f"The model name {name!r} is used twice, holds '__', or is that of an argument. Choose another."
+                    f"The model name {name!r} is repeated, holds '__', or is an argument's. Choose another."
                 )
         return dict(pairs)
 
@@ -55,3 +62,19 @@ class NamedModels(BaseEstimator):
         for name, values in inner.items():
             named[name].set_params(**values)
         return self
+
+
+def given_weights(weights: Any, rule: str, names: list[str]) -> Float64Array:
+    """One weight a model, from "equal", one number for all, a list, or a dict by name."""
+    if isinstance(weights, str):
+        arguments.choice("weights, if text,", weights, ("equal",))
+        return equal_weights(len(names), rule)
+    if isinstance(weights, Mapping):
+        if set(weights) != set(names):
+            raise ValueError(f"weights names {list(weights)}, but the models are {names}.")
+        weights = [weights[name] for name in names]
+    values = np.array([weights] * len(names) if np.ndim(weights) == 0 else weights, np.float64)
+    log_combine(
+        np.zeros((len(names), 1, 2)), "sum" if rule in (LIKELIHOOD, *WEIGHTED_RULES) else rule, values
+    )
+    return values

@@ -9,7 +9,13 @@ from sklearn.base import clone
 
 from thmm_ext.classify.per_class import fit_per_class, score_per_class
 from thmm_ext.classify.segment_data import Segments
-from thmm_ext.classify.segment_frames import frames_suffice, label_chains, state_scores, with_early_exits
+from thmm_ext.classify.segment_frames import (
+    fewest_frames,
+    frames_suffice,
+    label_chains,
+    state_scores,
+    with_early_exits,
+)
 from thmm_ext.emissions.nested import order_of
 from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray, offsets_of, spans
 from thmm_ext.inference.semimarkov_search import LabelChains
@@ -42,7 +48,7 @@ class Scorer:
         raise NotImplementedError
 
     def score_arcs(self, arcs: Segments, labels: IndexArray, frames: FloatArray | None) -> Float64Array:
-        """(arcs,): overlapping segments, each under one label. `frames` is `score_frames`, if it is at hand."""
+        """(arcs,): overlapping segments, each under one label. `frames` is `score_frames`, if at hand."""
         distinct, which = np.unique(arcs.starts * (arcs.stops.max() + 1) + arcs.stops, return_inverse=True)
         starts, stops = np.divmod(distinct, arcs.stops.max() + 1)
         offsets = np.searchsorted(starts, arcs.utterances.offsets)
@@ -89,13 +95,13 @@ class PerLabel(Scorer):
     chains: LabelChains | None = None
 
     def fit(self, segments: Segments, labels: IndexArray, n_classes: int) -> Self:
-        self.models = fit_per_class(self.model, segments.batch(order_of(self.model)), labels, n_classes)
+        self.models = fit_per_class(self.model, self._training(segments, slice(None)), labels, n_classes)
         self._find_chains(segments, labels)
         return self
 
     def refit(self, segments: Segments, labels: IndexArray) -> None:
         def one(label: int) -> None:
-            model, batch = self.models[label], segments.batch(order_of(self.model), labels == label)
+            model, batch = self.models[label], self._training(segments, labels == label)
             with quietly():
                 for _ in range(min(REFIT_ITERATIONS, model.max_iter)):
                     model.summarize(batch)
@@ -103,6 +109,9 @@ class PerLabel(Scorer):
 
         parallel_map(one, range(len(self.models)))
         self._find_chains(segments, labels)
+
+    def _training(self, segments: Segments, which: Any) -> Batch:
+        return _slowed(segments.batch(order_of(self.model), which), fewest_frames(self.model))
 
     def _find_chains(self, segments: Segments, labels: IndexArray) -> None:
         if isinstance(self.models[0], MarkovModel):
@@ -115,11 +124,11 @@ class PerLabel(Scorer):
     def score_segments(self, segments: Segments) -> Float64Array:
         batch = segments.batch(order_of(self.model))
         scores = np.array(score_per_class(self.models, batch, self.best_path), np.float64)
-        for times in (2, 4, 8, 16):  # a segment too short for every model's paths is slowed down
+        for least in (2, 3, 4, 6, 8, 16, 32, 64):
             if len(lost := np.flatnonzero(scores.max(axis=1) == -np.inf)):
-                part = batch.take(lost)
-                slowed = replace(part, frames=part.frames.repeat(times, axis=0), offsets=part.offsets * times)
-                scores[lost] = score_per_class(self.models, slowed, self.best_path) / times
+                slowed = _slowed(batch.take(lost), least)
+                shares = batch.lengths[lost] / slowed.lengths
+                scores[lost] = score_per_class(self.models, slowed, self.best_path) * shares[:, None]
         return scores
 
     def score_arcs(self, arcs: Segments, labels: IndexArray, frames: FloatArray | None) -> Float64Array:
@@ -134,10 +143,24 @@ class PerLabel(Scorer):
         return scores
 
 
+def _slowed(batch: Batch, least: int) -> Batch:
+    """With frames repeated in each sequence of fewer than `least`, which no path of a model would fit."""
+    old, new = batch.lengths, np.maximum(batch.lengths, least)
+    if (old == new).all():
+        return batch
+    rows = np.repeat(batch.offsets[:-1], new) + spans(0 * new, new) * np.repeat(old, new) // np.repeat(
+        new, new
+    )
+    return replace(batch, frames=batch.frames[rows], offsets=offsets_of(new))
+
+
 def small_hmms(components: int, iterations: int, seed: int) -> PerLabel:
     """GMM-HMMs that are quick to train and to run over every frame."""
-    options = {"topology": "left-right", "temporal": False, "max_iter": iterations, "random_state": seed}
-    return PerLabel(TemporalHMM.gaussian(3, components, **options))
+    return PerLabel(
+        TemporalHMM.gaussian(
+            3, components, "left-right", temporal=False, max_iter=iterations, random_state=seed
+        )
+    )
 
 
 def as_scorer(name: str, model: Any, best_path: bool, seed: int) -> Scorer:

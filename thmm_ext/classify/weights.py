@@ -33,7 +33,7 @@ def fit_positive(objective: Callable[[Float64Array], float], start: Any, n_items
     start = np.asarray(start, np.float64)
 
     def penalised(logs: Float64Array) -> float:
-        return (objective(start * np.exp(logs)) + 0.25 * logs @ logs) / n_items
+        return (objective(start * np.exp(logs)) + 0.25 * float(logs @ logs)) / n_items
 
     if not len(start):
         return start
@@ -107,7 +107,7 @@ def fit_weights(
 
 def apply_weights(log_posteriors: Sequence[Float64Array], rule: str, weights: Float64Array) -> Float64Array:
     """The combined log posteriors of the models that have a weight."""
-    used = np.flatnonzero(weights)
+    used = np.flatnonzero(weights).tolist()
     if len(used) == 1:
         return log_softmax(log_posteriors[used[0]], axis=1)
     return log_combine([log_posteriors[model] for model in used], rule, weights[used])

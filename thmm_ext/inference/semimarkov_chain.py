@@ -124,7 +124,8 @@ class _Run:
         chain = self.chain
 
         def task(chunks: list[tuple[int, int]]) -> tuple[list[Any], Any]:
-            totals, sums = [0.0] * len(TimedCounts._fields), None
+            totals: list[Any] = [0.0] * len(TimedCounts._fields)
+            sums = None
             for chunk in chunks:
                 start, stop, rows, kept = self.evaluate(chunk, keep=out is None)
                 columns = aligned(stop - start, padded(chain.n_columns, WIDEST), self.densities.dtype)
@@ -143,7 +144,8 @@ class _Run:
             return totals, sums
 
         totals, sums = zip(*self.map(task, recursions.tasks(self.chunks)), strict=True)
-        return TimedCounts(*map(sum, zip(*totals, strict=True))), [part for part in sums if part is not None]
+        counts: list[Any] = [sum(parts) for parts in zip(*totals, strict=True)]
+        return TimedCounts(*counts), [part for part in sums if part is not None]
 
     def paths(self, draws: int, rng: np.random.Generator | None) -> recursions.Paths:
         firsts = self.chain.sizes.cumsum() - self.chain.sizes
@@ -234,6 +236,7 @@ class TimedFilter:
 
     @property
     def log_probability(self) -> float:
+        assert self.alpha is not None
         return self.scale + float(
             np.logaddexp.reduce(self.alpha + self.chain.tables(self.frames).finish, axis=None)
         )

@@ -35,7 +35,7 @@ class Automaton(NamedTuple):
         state = 0
         for label in labels:
             state = self.following[state, label]
-        copies = [part.copy() for part in self]
+        copies: list[Any] = [part.copy("K") for part in self]
         for part in copies:
             part[0] = part[state]
         return Automaton(*copies)
@@ -48,6 +48,12 @@ class Graph(NamedTuple):
     stops: NDArray[np.int32]
     labels: NDArray[np.int32]
     last: int
+
+    @classmethod
+    def of(cls, arcs: Any, last: int) -> "Graph":
+        """From rows of starts, stops and labels."""
+        starts, stops, labels = np.ascontiguousarray(arcs, np.int32)
+        return cls(starts, stops, labels, last)
 
     def take(self, arcs: Any) -> "Graph":
         return Graph(self.starts[arcs], self.stops[arcs], self.labels[arcs], self.last)
@@ -62,4 +68,6 @@ class Graph(NamedTuple):
 
     def _compiled(self, scores: Float64Array, automaton: Automaton) -> Any:
         scores = np.ascontiguousarray(scores, np.float64)
-        return kernel("semimarkov", np.float64, width=1).Graph(*self, scores, *automaton)
+        return kernel("semimarkov", np.float64, width=1).Graph(
+            *self, scores, *map(np.asfortranarray, automaton)
+        )

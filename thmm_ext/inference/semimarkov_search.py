@@ -78,7 +78,7 @@ class FirstPass:
         path = self.tape.trace(None)[1:]
         starts = np.flatnonzero(path[:, 3])
         arcs = starts, np.append(starts[1:], len(path)), path[starts, 0]
-        return Graph(*np.array(arcs, np.int32), len(path))
+        return Graph.of(arcs, len(path))
 
     def graph(self, beam: float) -> Graph:
         """Every segment that lies on a path within `beam` of the best."""
@@ -96,6 +96,6 @@ class FirstPass:
         for _ in range(12):
             found = compiled().find_arcs(*arguments, beam + 1e-6, SHORT, reach, DENSEST * best.last)
             if found is not None and found.size:
-                return Graph(*found, best.last).take(np.argsort(found[1], kind="stable"))
+                return Graph.of(found, best.last).take(np.argsort(found[1], kind="stable"))
             beam *= 0.7
         return best  # the frames tell the labels apart no better than a coin

@@ -1,7 +1,7 @@
 """The m-gram model of label sequences."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,7 +27,7 @@ class MGram:
 
     @classmethod
     def estimate(
-        cls, sequences: Iterable[Sequence[int]], n_labels: int, order: int = 2, smoothing: float = 1.0
+        cls, sequences: Iterable[Iterable[int]], n_labels: int, order: int = 2, smoothing: float = 1.0
     ) -> Self:
         """Count sequences of labels that run from 0 to `n_labels - 1`."""
         order, smoothing = arguments.count("order", order), arguments.amount("smoothing", smoothing)
@@ -45,8 +45,8 @@ class MGram:
 
         histories = sorted(followers, key=len)
         state = {history: number for number, history in enumerate(histories, 1)}
-        probabilities = np.full((len(state) + 1, n_labels + 1), 1 / (n_labels + 1))
-        following = np.ones((len(state) + 1, n_labels), np.int32)
+        probabilities = np.full((len(state) + 1, n_labels + 1), 1 / (n_labels + 1), order="F")
+        following = np.ones((len(state) + 1, n_labels), np.int32, order="F")
         for history, number in state.items():
             lower = state[history[1:]] if history else 0
             counts = np.bincount(followers[history], minlength=n_labels + 1)

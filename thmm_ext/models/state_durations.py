@@ -1,6 +1,6 @@
 """Explicit durations for the states of a TemporalHMM.
 
-A model stores the logs of `durations`, (states, D), and of `longer`, the chance of lasting more than D frames.
+A model stores the logs of `durations`, (states, D), and of `longer`, the chance of lasting over D frames.
 The recursions and EM use hazards: the chance of ending at each age, once it is reached. The last one goes on.
 """
 
@@ -81,7 +81,7 @@ def timed(model: Any, network: Network) -> Network:
 
 
 def update(model: Any, statistics: Statistics, settings: Settings) -> float:
-    """One M-step, smoothed so that a duration not seen in training stays possible. Return the old log prior."""
+    """One M-step, smoothed so that an unseen duration stays possible. Return the old log prior."""
     if model.max_duration is None or (kept := settings.keeps(model, "durations")) == 1:
         return 0.0
     pseudo = settings.smoothing * np.array([_typical_hazard(model), 1 - _typical_hazard(model)])
@@ -99,7 +99,7 @@ def extra_parameters(model: Any) -> int:
 
 
 def walk(model: Any) -> tuple[Float64Array, Float64Array]:
-    """The probabilities of a plain chain over states and ages: starts, and edges with ends as a last column."""
+    """A plain chain over states and ages: its starts, and its edges with ends as a last column."""
     chain = model.network().chain
     (n, ages, _), (stop, go) = chain.hazards.shape, np.exp(chain.hazards).reshape(-1, 2).T
     require_memory(16 * (n * ages) ** 2, "Sampling without a length")
@@ -123,8 +123,8 @@ def _check(rows: Float64Array, rest: Float64Array) -> None:
         wrong := (rest < 0) | ~(np.abs(sums + rest - 1) <= TOLERANCE) | ((rest > 0) & (rows[:, -1] == 0))
     ).any():
         raise ValueError(
-            f"row {wrong.argmax()} of durations sums to {sums[wrong.argmax()]:.6g}, but must sum to 1. It may leave "
-            "a share for longer stays, in `longer`, if its last entry is not 0."
+            f"row {wrong.argmax()} of durations sums to {sums[wrong.argmax()]:.6g}, but must sum to 1. "
+            "It may leave a share for longer stays, in `longer`, if its last entry is not 0."
         )
 
 
@@ -134,7 +134,8 @@ def _hazards(model: Any) -> Float64Array:
         raise ValueError(
             f"durations has shape {logs.shape}, but must have shape {model.k, model.max_duration}."
         )
-    _check(np.exp(logs), np.exp(longer))
+    if not stock.is_optimized(model):
+        _check(np.exp(logs), np.exp(longer))
     reached = np.logaddexp.accumulate(np.column_stack([logs, longer])[:, ::-1], axis=1)[:, ::-1]
     never = reached[:, :-1] == -np.inf
     hazards = np.stack([logs, reached[:, 1:]], axis=2) - np.where(never, 0, reached[:, :-1])[:, :, None]
