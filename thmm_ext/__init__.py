@@ -4,35 +4,53 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from thmm_ext.classify.auto import auto as auto
     from thmm_ext.classify.combine import combine as combine
     from thmm_ext.classify.decoder import Decoder as Decoder
+    from thmm_ext.classify.neural import NeuralClassifier as NeuralClassifier
+    from thmm_ext.classify.neural import NeuralScorer as NeuralScorer
     from thmm_ext.classify.segment import SegmentClassifier as SegmentClassifier
     from thmm_ext.classify.sequence import SequenceClassifier as SequenceClassifier
+    from thmm_ext.classify.sequence_combined import CombinedClassifier as CombinedClassifier
     from thmm_ext.emissions.conditional import ConditionalEmission as ConditionalEmission
     from thmm_ext.emissions.temporal import AutoregressiveNormal as AutoregressiveNormal
     from thmm_ext.emissions.temporal import TemporalCategorical as TemporalCategorical
+    from thmm_ext.interop.pgmpy import to_pgmpy as to_pgmpy
+    from thmm_ext.interop.rows import AsRows as AsRows
+    from thmm_ext.interop.rows import pad_rows as pad_rows
+    from thmm_ext.interop.rows import seeded_mixture as seeded_mixture
     from thmm_ext.interop.saving import load as load
     from thmm_ext.interop.saving import save as save
     from thmm_ext.models.conversion import from_pomegranate as from_pomegranate
     from thmm_ext.models.conversion import to_pomegranate as to_pomegranate
     from thmm_ext.models.ldm import LinearDynamicModel as LinearDynamicModel
     from thmm_ext.models.quantizer import Quantizer as Quantizer
+    from thmm_ext.models.selection import choose_size as choose_size
     from thmm_ext.models.temporal_gmm import TemporalGMM as TemporalGMM
     from thmm_ext.models.temporal_hmm import TemporalHMM as TemporalHMM
 
 # Importing pomegranate takes seconds, which `thmm --help` must not, so each name is loaded when first used.
 _HOMES = {
     "AutoregressiveNormal": "emissions.temporal",
+    "CombinedClassifier": "classify.sequence_combined",
     "ConditionalEmission": "emissions.conditional",
     "Decoder": "classify.decoder",
     "LinearDynamicModel": "models.ldm",
+    "NeuralClassifier": "classify.neural",
+    "NeuralScorer": "classify.neural",
     "Quantizer": "models.quantizer",
     "SegmentClassifier": "classify.segment",
     "SequenceClassifier": "classify.sequence",
     "TemporalCategorical": "emissions.temporal",
     "TemporalGMM": "models.temporal_gmm",
     "TemporalHMM": "models.temporal_hmm",
+    "auto": "classify.auto",
     "combine": "classify.combine",
+    "AsRows": "interop.rows",
+    "pad_rows": "interop.rows",
+    "seeded_mixture": "interop.rows",
+    "to_pgmpy": "interop.pgmpy",
+    "choose_size": "models.selection",
     "from_pomegranate": "models.conversion",
     "to_pomegranate": "models.conversion",
     "load": "interop.saving",

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from pomegranate.gmm import GeneralMixtureModel
 
-from thmm_ext.classify.per_class import as_ours, class_seeds, untrained
+from thmm_ext.classify.per_class import as_ours, class_seeds, fresh, untrained
 from thmm_ext.classify.sequence_data import ClassData, checked_source, largest_values, naming
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.stack import members
@@ -25,7 +25,7 @@ def background_model(
     with naming("the background"), quietly():
         if not isinstance(given, torch.nn.Module):
             source = data.pooled if given is None else checked_source(given, data.n_features, data.columns)
-            if given is not None and holds_symbols(model):
+            if given is not None and holds_symbols(fresh(model)):
                 largest = np.maximum(largest, largest_values(source))
             return untrained(model, largest, class_seeds(model, seed, 1)[0]).fit(source)
         background = as_ours(given)

@@ -85,7 +85,7 @@ def train_mmi(
 
 
 def _both_sides(batch: Batch, job: tuple[SequenceModel, Float64Array]) -> list[Any]:
-    """The statistics of the sequences that a class should claim more, and of those that it should claim less."""
+    """Statistics of the sequences that a class should claim more, and of those it should claim less."""
     stop_if_interrupted()
     model, errors = job
     sides = []

@@ -1,6 +1,5 @@
 """One generative model a class: training them side by side, and scoring with all of them."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,8 +18,8 @@ from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import CPU, Batch, Float64Array, IndexArray
 from thmm_ext.inference.threads import in_parallel, parallel_map
 from thmm_ext.models.base import SequenceModel, quietly
+from thmm_ext.models.conversion import from_pomegranate
 from thmm_ext.models.markov import MarkovModel
-from thmm_ext.models.temporal_gmm import TemporalGMM
 from thmm_ext.training.em import QUIET_SECONDS
 from thmm_ext.training.initialization import holds_symbols
 
@@ -31,16 +30,9 @@ def fresh(model: Any) -> SequenceModel:
 
 
 def as_ours(model: Any) -> SequenceModel:
-    """A copy of a model with its parameters. A distribution of frames takes them to be independent."""
-    if isinstance(model, SequenceModel):
-        return copy.deepcopy(model)
-    if stock.is_sequence_model(model) or isinstance(model, GeneralMixtureModel):
-        from thmm_ext.models.conversion import from_pomegranate
-
-        return from_pomegranate(copy.deepcopy(model))
-    if isinstance(model, stock.Distribution):
-        return TemporalGMM([copy.deepcopy(model)], temporal=False)
-    raise ValueError(f"The model is a {type(model).__name__}. Give one of our models or of pomegranate's.")
+    """A copy of a model with its parameters. A stock mixture stays one of independent frames."""
+    plain = isinstance(model, GeneralMixtureModel) and not isinstance(model, SequenceModel)
+    return from_pomegranate(model, temporal=False) if plain else from_pomegranate(model)
 
 
 def fit_per_class(model: Any, batch: Batch, labels: IndexArray, n_classes: int) -> list[SequenceModel]:
@@ -52,7 +44,7 @@ def fit_per_class(model: Any, batch: Batch, labels: IndexArray, n_classes: int) 
 def fit_classes(
     model: Any, data: ClassData, typical: Float64Array, largest: Float64Array, random_state: Any = None
 ) -> list[SequenceModel]:
-    """`typical` and `largest` describe the features over all classes. `random_state` serves an unseeded model."""
+    """`typical` and `largest` describe all classes. `random_state` seeds an unseeded model."""
     seeds = class_seeds(model, random_state, len(data))
 
     def fit(k: int) -> SequenceModel:
@@ -66,11 +58,11 @@ def fit_classes(
 
 def largest_symbols(model: Any, data: ClassData) -> Float64Array:
     """Each feature's largest value if the model has symbols to count, or else zeros."""
-    return largest_values(data.pooled) if holds_symbols(model) else np.zeros(data.n_features)
+    return largest_values(data.pooled) if holds_symbols(fresh(model)) else np.zeros(data.n_features)
 
 
 def untrained(model: Any, largest: Float64Array, seed: Any) -> SequenceModel:
-    """A fresh model that knows every symbol up to each feature's `largest`, though its class may lack some."""
+    """A fresh model with every symbol up to each feature's `largest`, though its class may lack some."""
     own = fresh(model)
     own.random_state = seed
     _count_symbols(own, largest)

@@ -12,7 +12,14 @@ from thmm_ext.classify.background import background_model, check_codebook, on_co
 from thmm_ext.classify.calibration import Calibration, fit_calibration
 from thmm_ext.classify.per_class import each_class, fit_classes, fresh, largest_symbols, score_per_class
 from thmm_ext.classify.sequence_base import ScoringClassifier, class_priors, distinct, known_positions
-from thmm_ext.classify.sequence_data import ClassData, checked_source, from_labels, from_sources, weighted
+from thmm_ext.classify.sequence_data import (
+    ClassData,
+    aligned,
+    checked_source,
+    from_labels,
+    from_sources,
+    weighted,
+)
 from thmm_ext.classify.verification import Scored, Verifier
 from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference import arguments
@@ -66,14 +73,13 @@ class SequenceClassifier(Verifier, ScoringClassifier):
 
         `background` is a trained model, or sequences to train one on in place of all of `X`.
         """
-        columns = getattr(background, "columns", None) if isinstance(background, SequenceModel) else None
-        return self._fit(from_labels(as_batch(X, None, sample_weight, columns=columns), y), background)
+        batch = aligned(as_batch(X, sample_weight=sample_weight), None, _columns_of(background))
+        return self._fit(from_labels(batch, y), background)
 
     def fit_batches(self, sources: Mapping[Any, Any], *, background: Any = None) -> Self:
         """Train on a corpus larger than memory. `sources` maps each label to what a model's `fit` takes: a
         re-iterable of batches, a Dask collection, or sequences. Classes are read side by side."""
-        columns = getattr(background, "columns", None) if isinstance(background, SequenceModel) else None
-        return self._fit(from_sources(sources, None, columns), background)
+        return self._fit(from_sources(sources, _columns_of(background)), background)
 
     def _fit(self, data: ClassData, given: Any) -> Self:
         self._check_arguments()
@@ -150,8 +156,8 @@ class SequenceClassifier(Verifier, ScoringClassifier):
     ) -> Self:
         """Train the fitted models against each other, to raise the posterior of the right class.
 
-        Log-likelihoods are multiplied by `scale` meanwhile, by default so that the best class typically leads by
-        2 nats. `mmi_objective_` records the rise. Any calibration and threshold no longer hold, and are dropped.
+        Log-likelihoods are multiplied by `scale` meanwhile, by default so that the best class typically
+        leads by 2 nats. `mmi_objective_` records the rise. Any calibration and threshold are dropped.
         """
         batch = self._packed(X, sample_weight)
         batch, labels = weighted(batch, known_positions(y, len(batch), self.classes_))
@@ -167,7 +173,7 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         return self
 
     def calibrate(self, X: Any, y: Any) -> Self:
-        """Scale the log-likelihoods so that `predict_proba` can be believed, on sequences kept out of training."""
+        """Scale the log-likelihoods on held-out sequences, so that `predict_proba` can be believed."""
         scores, lengths, _ = self._explained(X)
         labels = known_positions(y, len(scores), self.classes_)
         self.calibration_ = fit_calibration(scores, lengths, labels, log(self.class_prior_))
@@ -181,7 +187,7 @@ class SequenceClassifier(Verifier, ScoringClassifier):
 
     def _packed(self, X: Any, sample_weight: Any) -> Batch:
         check_is_fitted(self)
-        return as_batch(X, self.n_features_in_, sample_weight, columns=self.columns_)
+        return aligned(as_batch(X, self.n_features_in_, sample_weight), None, self.columns_)
 
     def _scored(self, X: Any, background: bool = False) -> Scored:
         check_is_fitted(self)
@@ -203,6 +209,10 @@ class SequenceClassifier(Verifier, ScoringClassifier):
     def _log_scores(self, X: Any) -> Float64Array:
         scores, lengths, _ = self._explained(X)
         return self.calibration_(scores, lengths) + log(self.class_prior_)
+
+
+def _columns_of(background: Any) -> tuple[str, ...] | None:
+    return background.columns if isinstance(background, SequenceModel) else None
 
 
 def _score_batch(models: list[Any], codebook: Any, batch: Batch) -> Scored:

@@ -85,14 +85,14 @@ def in_memory(batch: Batch, labels: IndexArray, n_classes: int, names: Any = ())
     )
 
 
-def from_sources(given: Mapping[Any, Any], n_features: int | None, columns: Any) -> ClassData:
+def from_sources(given: Mapping[Any, Any], columns: Any) -> ClassData:
     """One source of batches, or one list of sequences, a class. Each is read once here, and so checked."""
     if not isinstance(given, Mapping) or not given:
         raise ValueError("sources must map each label to that class's batches.")
     by_label = dict(zip(read_labels(list(given), len(given)), given.values(), strict=True))
     names = distinct(list(by_label)).tolist()
     sources: list[Source] = []
-    sizes = []
+    sizes, n_features = [], None
     for name in names:
         with naming(f"class {name!r}"):
             source = as_source(by_label[name])

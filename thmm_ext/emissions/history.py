@@ -53,7 +53,7 @@ class SymbolHistories(_Tables):
         for leaf, old, counts in zip(self.leaves, self.probabilities, statistics, strict=True):
             if counts.any() and (kept := settings.keeps(leaf, "edges")) < 1:
                 pseudo = settings.smoothing if leaf.smoothing is None else leaf.smoothing
-                new, prior = reestimate(old, counts, pseudo, kept)
+                new, prior = reestimate(old, counts, 0.0 if settings.has_prior else pseudo, kept)
                 stock.assign(leaf, "edges", log(new).reshape(leaf.edges.shape))
                 log_prior += prior
         return log_prior

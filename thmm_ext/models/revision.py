@@ -34,7 +34,7 @@ def exact_statistics(model: SequenceModel, batch: Batch) -> Statistics:
 def revise(
     model: SequenceModel, anchor: Any, observed: Sequence[Statistics], rule: rules.Rule, held: frozenset[str]
 ) -> None:
-    """One M-step of `model` from statistics observed under it. The rule leans on the parameters of `anchor`."""
+    """One M-step of `model` from statistics observed under it. The rule leans on `anchor`."""
     if isinstance(model, MarkovModel):
         network = anchor.network()
         new = rules.of_chain(network.chain, len(network.firsts), observed, rule)

@@ -40,7 +40,7 @@ def perplexity(rows: Float64Array) -> Float64Array:
 
 @dataclass(frozen=True)
 class MaximumAPosteriori:
-    """The background counts as `relevance` frames for each Gaussian, and for each effective outcome of a row."""
+    """The background counts as `relevance` frames for each Gaussian and each effective outcome of a row."""
 
     relevance: float
     drawn: float

@@ -13,8 +13,8 @@ from thmm_ext.training.adaptation import perplexity
 class ExtendedBaumWelch:
     """The class's own statistics, less those of its rivals, plus D frames from the present parameters.
 
-    D is `damping` times the sum of `ballast` and the greater of the rivals' count and the least D that leaves
-    valid parameters. With `damping` above 1 they are always valid, and a large one always raises the objective.
+    D is `damping` times the sum of `ballast` and the greater of the rivals' count and the least D that
+    leaves valid parameters. Any `damping` above 1 keeps them valid, and a large one raises the objective.
     """
 
     damping: float

@@ -19,7 +19,7 @@ from thmm_ext.emissions.emission_set import Mixtures
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import FLOAT64, Group, widened
 from thmm_ext.emissions.nested import Composite, OnLogs
-from thmm_ext.emissions.tables import Categoricals, SymbolChains
+from thmm_ext.emissions.tables import _Tables
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.kalman_system import Parameters
@@ -90,7 +90,7 @@ def _(group: Mixtures, observed: Sequence[Any], rule: Rule) -> Statistics:
 
 
 @of_emissions.register
-def _(group: Categoricals | SymbolChains, observed: Sequence[Any], rule: Rule) -> Float64Array:
+def _(group: _Tables, observed: Sequence[Any], rule: Rule) -> Float64Array:
     return rule.rows(group.probabilities, observed)
 
 
