@@ -74,6 +74,17 @@ class FrontEnd:
         """Leutnant and Haeb-Umbach's 39 values, with two orders of deltas, less the utterance's mean."""
         return cls(sample_rate)
 
+    @classmethod
+    def auto(cls, sample_rate: int = 16_000, segments: bool = False) -> Self:
+        """The 40 values that `thmm_ext.auto` does best with, from 40 mel bands.
+
+        For whole recordings they are the log energy and 39 cepstra, left as they are, since each of its models
+        takes its own view of them. For `segments` they are the first 20 and their deltas, less the mean.
+        """
+        if segments:
+            return cls(sample_rate, n_cepstra=20, n_mels=40, delta_order=1)
+        return cls(sample_rate, window=0.032, n_cepstra=40, n_mels=40, delta_order=0, subtract_mean=False)
+
     @property
     def n_features(self) -> int:
         return self.n_cepstra * (self.delta_order + 1)

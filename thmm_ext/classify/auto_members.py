@@ -1,0 +1,131 @@
+"""The models that the default tries on whole sequences, each sized from the training data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from pomegranate.distributions import Normal
+
+from thmm_ext.classify.auto_views import View
+from thmm_ext.classify.neural import DESIGNS, NeuralClassifier
+from thmm_ext.classify.neural_inputs import SAMPLE, Distortion
+from thmm_ext.classify.sequence import SequenceClassifier
+from thmm_ext.emissions.temporal import AutoregressiveNormal
+from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
+from thmm_ext.inference.threads import parallel_map
+from thmm_ext.models.temporal_gmm import TemporalGMM
+from thmm_ext.models.temporal_hmm import TemporalHMM
+
+GAIN = 7.0  # in nats of energy: 30 dB
+FLOOR = 0.2  # of a full covariance, in variances of all the data
+MOST_GAUSSIANS = 20_000  # of all classes together, which bounds the time of scoring
+TRIAL_EFFORT = 0.25
+SHAPE_NETWORKS = 4  # one network's errors on a new speaker vary much with its seed
+
+
+class Task(NamedTuple):
+    batch: Batch
+    labels: IndexArray
+    cepstra: bool
+    seed: int
+    trial: bool = False  # whether the model only has to show its worth on held-out data
+
+    @property
+    def frames_a_class(self) -> float:
+        return float(np.median(np.bincount(self.labels, self.batch.lengths)))
+
+    def states(self, most: int, frames_each: int) -> int:
+        """As many as a typical sequence can pass through, and a typical class can fill."""
+        return int(
+            np.clip(min(np.median(self.batch.lengths) / 3, self.frames_a_class / frames_each), 1, most)
+        )
+
+    def components(self, most: int, states: int = 1) -> int:
+        return int(np.clip(self.frames_a_class / states / 40, 1, most))
+
+
+@dataclass
+class Member:
+    view: View
+    classifiers: list[Any]
+
+    def scores(self, batch: Batch) -> Float64Array:
+        """(sequences, classes): log-likelihoods a frame, less each sequence's best."""
+        seen = self.view(batch)
+        scores = np.mean([classifier.log_likelihoods(seen) for classifier in self.classifiers], axis=0)
+        return (scores - scores.max(axis=1, keepdims=True)) / seen.lengths[:, None]
+
+
+def _fitted(task: Task, view: View, *classifiers: Any) -> Member:
+    seen = view(task.batch)
+    return Member(view, parallel_map(lambda classifier: classifier.fit(seen, task.labels), classifiers))
+
+
+def _mixture(task: Task) -> Member:
+    """A background mixture adapted to each class, with a chain of components where that is cheap."""
+    view, n_frames = View.plain(task.batch, task.cepstra), len(task.batch.frames)
+    n = int(np.clip(min(n_frames / 150, MOST_GAUSSIANS / (task.labels.max() + 1)), 1, 128))
+    model = TemporalGMM.gaussian(n, temporal=n <= 32, min_variance=1e-3, max_iter=12, random_state=task.seed)
+    seen, rng = view(task.batch), np.random.default_rng(task.seed)
+    some = rng.permutation(len(seen))[: max(len(seen) * SAMPLE // n_frames, 200)]
+    classifier = SequenceClassifier(model, adapt=True, relevance=8)
+    return Member(view, [classifier.fit(seen, task.labels, background=seen.take(some))])
+
+
+def _gmm_hmm(task: Task) -> Member:
+    n, view = task.states(5, 10), View.outline(task.batch, task.cepstra)
+    view = view.course(task.batch) if task.cepstra else View.plain(task.batch)
+    model = TemporalHMM.gaussian(
+        n, task.components(4, n), "left-right", False, max_iter=8, random_state=task.seed
+    )
+    return _fitted(task, view, SequenceClassifier(model))
+
+
+def _full_hmm(task: Task) -> Member:
+    """Full covariances, between two optional states that all classes share for whatever surrounds them."""
+    n = task.states(10, 20)
+    view = View.outline(task.batch, task.cepstra).course(task.batch, n)
+    seen = view(task.batch)
+    ends = seen.frames[np.append(seen.offsets[:-1], seen.offsets[1:] - 1)[:SAMPLE]].astype(np.float64)
+    spread = np.cov(ends.T, bias=True) + FLOOR / 2 * np.eye(seen.n_features)
+    filler = Normal(ends.mean(axis=0), spread, frozen=True)
+    edges, starts, stops = (np.eye(n + 2) + np.eye(n + 2, k=1)) / 2, np.zeros(n + 2), np.zeros(n + 2)
+    edges[n], starts[:2], stops[n:] = edges[n] * 2 / 3, 0.5, (1 / 3, 0.5)
+    states = [filler, *(Normal() for _ in range(n)), filler]
+    model = TemporalHMM(states, edges, starts, stops, min_variance=FLOOR, max_iter=5, random_state=task.seed)
+    return _fitted(task, view, SequenceClassifier(model))
+
+
+def _autoregressive(task: Task) -> Member:
+    view = View.outline(task.batch, task.cepstra)
+    assert view.projection is not None
+    n = task.states(5, 20 * view.projection.shape[1])
+    states = [AutoregressiveNormal(order=2) for _ in range(n)]
+    model = TemporalHMM(states, topology="left-right", max_iter=5, random_state=task.seed)
+    return _fitted(task, view, SequenceClassifier(model))
+
+
+def _frame_network(task: Task) -> Member:
+    # A speaker's level tells much, but must not be relied on: the same voice may come louder or softer.
+    design = replace(DESIGNS["frames"], distortion=Distortion(level=GAIN * task.cepstra))
+    return _fitted(task, View(), NeuralClassifier(design, TRIAL_EFFORT if task.trial else 1, task.seed))
+
+
+def _shape_network(task: Task) -> Member:
+    design = DESIGNS["shape"]
+    if not task.cepstra:  # nothing says that the classes of other signals outlast as much distortion as words
+        design = replace(design, distortion=Distortion(0.5, 0.1, 0.1, 0.1, 0.2, 0, 0.2, 0.1, 0.1))
+    effort, seeds = (2 * TRIAL_EFFORT, 1) if task.trial else (1, SHAPE_NETWORKS)
+    view = View.outline(task.batch, task.cepstra).course(task.batch, design.cells)
+    return _fitted(task, view, *(NeuralClassifier(design, effort, task.seed + i) for i in range(seeds)))
+
+
+MEMBERS: dict[str, Callable[[Task], Member]] = {
+    "mixture": _mixture,
+    "gmm-hmm": _gmm_hmm,
+    "full-hmm": _full_hmm,
+    "autoregressive": _autoregressive,
+    "frame-network": _frame_network,
+    "shape-network": _shape_network,
+}
