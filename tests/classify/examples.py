@@ -29,7 +29,7 @@ def corpus(n=30, labels="abc", apart=2.0, seed=0):
 
 
 def sticky(n, memory=0.9, apart=0.8, seed=0):
-    """Two classes of autoregressive noise of unit variance, which independent frames take for more evidence."""
+    """Two classes of autoregressive noise of unit variance, whose frames repeat their evidence."""
     rng, X = np.random.default_rng(seed), []
     for i in range(n):
         x = rng.standard_normal((rng.integers(5, 80), 1))

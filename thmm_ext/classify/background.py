@@ -1,6 +1,5 @@
 """One model of all classes together, and the class models that derive from it."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -45,7 +44,7 @@ def check_codebook(model: SequenceModel) -> None:
 
 def on_codebook(background: SequenceModel, source: Source) -> SequenceModel:
     """A copy of the background that keeps its components, with the weights and chains fitted to one class."""
-    model = copy.deepcopy(background)
+    model = stock.copied(background)
     _freeze_components(model)
     return model.fit(source)
 

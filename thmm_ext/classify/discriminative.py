@@ -1,6 +1,5 @@
 """Maximum mutual information training of one model a class, whether of sequences or of segments."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +10,7 @@ from scipy.special import log_softmax
 
 from thmm_ext.classify.per_class import score_per_class
 from thmm_ext.classify.weights import typical_margin
+from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.threads import parallel_map, stop_if_interrupted
@@ -99,7 +99,7 @@ def _both_sides(batch: Batch, job: tuple[SequenceModel, Float64Array]) -> list[A
 
 def _stepped(rule: ExtendedBaumWelch, held: frozenset[str], job: tuple[SequenceModel, Any]) -> SequenceModel:
     model, observed = job
-    stepped = copy.deepcopy(model)
+    stepped = stock.copied(model)
     if observed:
         revise(stepped, model, observed, rule, held)
     return stepped

@@ -78,7 +78,7 @@ class SequenceClassifier(Verifier, ScoringClassifier):
 
     def fit_batches(self, sources: Mapping[Any, Any], *, background: Any = None) -> Self:
         """Train on a corpus larger than memory. `sources` maps each label to what a model's `fit` takes: a
-        re-iterable of batches, a Dask collection, or sequences. Classes are read side by side."""
+        source of batches, or sequences. Classes are read side by side."""
         return self._fit(from_sources(sources, _columns_of(background)), background)
 
     def _fit(self, data: ClassData, given: Any) -> Self:
@@ -118,11 +118,9 @@ class SequenceClassifier(Verifier, ScoringClassifier):
 
     def _train(self, data: ClassData, background: Any, typical: Any, largest: Any) -> list[SequenceModel]:
         if self.shared_codebook:
+            check_codebook(background)
             return each_class(lambda k: on_codebook(background, data.source(k)), data)
         if self.adapt:
-            background._score(
-                background._batch(data.source(0).sample(1))
-            )  # threads then only read its caches
             options = self.relevance, self.adapt, self.adapt_iterations
             return each_class(lambda k: adapted(background, data.source(k), *options), data)
         return fit_classes(self.model, data, typical, largest, self.random_state)

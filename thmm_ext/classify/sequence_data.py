@@ -12,7 +12,7 @@ from thmm_ext.classify.sequence_base import distinct, positions, read_labels
 from thmm_ext.emissions.floors import placeholder_moments
 from thmm_ext.inference.batch import CPU, Batch, Float64Array, IndexArray, offsets_of
 from thmm_ext.inference.validation import as_batch
-from thmm_ext.training.sources import InMemory, Result, Source, as_source
+from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Result, Source, as_source
 
 TYPICAL_FRAMES = 2000  # of each class, to estimate the variance within classes
 
@@ -127,6 +127,9 @@ class _Aligned(Source):
     def map(self, function: Callable[[Batch], Result]) -> Any:
         return self.source.map(partial(_on_aligned, function, self.n_features, self.columns))
 
+    def sample(self, frames: int = SAMPLE_FRAMES) -> Batch:
+        return aligned(self.source.sample(frames), self.n_features, self.columns)
+
 
 @dataclass
 class _Pooled(Source):
@@ -143,13 +146,14 @@ def checked_source(X: Any, n_features: int, columns: Any) -> Source:
     return _Aligned(as_source(X, n_features, columns=columns), n_features, columns)
 
 
-def _on_aligned(function: Callable[[Batch], Result], n_features: int, columns: Any, batch: Batch) -> Result:
+def _on_aligned(function: Callable[[Batch], Result], n_features: Any, columns: Any, batch: Batch) -> Result:
     return function(aligned(batch, n_features, columns))
 
 
 def _on_renumbered(function: Callable[[Batch], Result], first: int, batch: Batch) -> Result:
     numbers = np.arange(len(batch)) if batch.numbers is None else batch.numbers
-    return function(replace(batch, numbers=first + numbers))
+    weights = np.ones(len(batch)) if batch.weights is None else batch.weights  # another class may have some
+    return function(replace(batch, numbers=first + numbers, weights=weights))
 
 
 def _describe(batch: Batch) -> tuple[list[float], int, Any]:

@@ -28,7 +28,8 @@ class Items:
         if isinstance(X, str | bytes | dict) or not hasattr(X, "__iter__"):
             raise ValueError(f"X must be an array or a list of sequences, not {type(X).__name__}.")
         self.X = X if hasattr(X, "shape") else list(X)
-        if len(shape := getattr(X, "shape", ())) > 1:
+        shape: Any = getattr(X, "shape", ())
+        if len(shape) > 1:
             self.lengths = np.full(shape[0], shape[1] if len(shape) > 2 else 1)
         else:
             self.lengths = np.array([max(len(x), 1) if hasattr(x, "__len__") else 1 for x in self.X])

@@ -1,11 +1,11 @@
 """Updating any trained model by a rule of `training.rules`, and MAP adaptation with it."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch
 from thmm_ext.inference.statistics import Statistics, total
@@ -57,13 +57,15 @@ def adapted(background: Model, source: Source, relevance: float, parts: Any, ite
     if not relevance:
         raise ValueError("relevance must be above 0. To leave the background behind, fit a copy of it.")
     rule = MaximumAPosteriori(relevance, 0.0 if "means" in held else relevance)
-    model = copy.deepcopy(background)
+    # Other threads adapt the same background, so it is only ever copied.
+    model = stock.copied(background)
+    anchor = model if arguments.count("iterations", iterations) == 1 else stock.copied(background)
     model._reset_cache()
     model.history = None
-    for iteration in range(arguments.count("iterations", iterations)):
+    for _ in range(iterations):
         stop_if_interrupted()
-        statistics = total(source.map(partial(exact_statistics, model if iteration else background)))
+        statistics = total(source.map(partial(exact_statistics, model)))
         if not statistics["frames"] > 0:
             raise ValueError("Every sequence has the weight 0, so there is nothing to adapt to.")
-        revise(model, background, [statistics], rule, held)
+        revise(model, anchor, [statistics], rule, held)
     return model

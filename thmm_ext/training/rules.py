@@ -30,7 +30,9 @@ _drawing = threading.Lock()  # such an emission may draw from torch's global gen
 
 
 class Rule(Protocol):
-    drawn: float  # the weight of each emission's drawn frames; with 0, such emissions stay as they are
+    @property
+    def drawn(self) -> float:
+        """The weight of each emission's drawn frames. With 0, such emissions stay as they are."""
 
     def moments(self, own: Float64Array, observed: Sequence[Float64Array], one: int) -> Float64Array:
         """(..., m, m) each, with the count at [one, one]."""
