@@ -13,6 +13,7 @@ from scipy.stats import lognorm
 from thmm_ext.classify.combine import RULES
 from thmm_ext.classify.segment_graph import LabelGraph, Scales
 from thmm_ext.classify.weights import apply_weights, fit_temperature, fit_weights
+from thmm_ext.inference import semimarkov_graph
 from thmm_ext.models.durations import LogGaussianDurations
 from thmm_ext.models.mgram import MGram
 
@@ -67,6 +68,19 @@ def test_an_utterance_that_an_unsmoothed_model_forbids_is_named(order):
     graph = LabelGraph(np.zeros((5, 2)), np.array([0, 2, 5]), MGram.estimate([[0, 1]], 2, order, 0))
     with pytest.raises(ValueError, match=r"utterance 1.*smoothing"):
         graph.best(np.zeros((5, 2)), Scales())
+
+
+def test_dropping_histories_that_are_far_behind_changes_next_to_nothing(monkeypatch):
+    rng = np.random.default_rng(0)
+    language = MGram.estimate(rng.integers(12, size=(200, 20)), 12, order=4)
+    graph, acoustic = (
+        LabelGraph(np.zeros((30, 12)), np.array([0, 30]), language),
+        30 * rng.normal(size=(30, 12)),
+    )
+    best, posteriors = graph.best(acoustic, Scales()), graph.posteriors(acoustic, Scales())
+    monkeypatch.setattr(semimarkov_graph, "CROWD", 10**6)
+    assert 0 < np.abs(posteriors - graph.posteriors(acoustic, Scales())).max() < 1e-3
+    assert (best == graph.best(acoustic, Scales())).all()
 
 
 def test_durations_are_log_normal_and_survive_one_example():

@@ -1,5 +1,6 @@
 # Paths from node 0 to node `last` through arcs sorted by their stop, under an automaton of labels.
 # A node holds a token only for the automaton's states that reach it, so a high order costs what it uses.
+# A node that more than `crowd` states reach drops those that are `beam` behind its best.
 
 ctypedef struct Token:
     int32_t state
@@ -59,7 +60,7 @@ cdef class Graph:
             ):
                 raise ValueError(f"Arc {a} lies outside the graph, or out of the order of their stops.")
 
-    def posteriors(self):
+    def posteriors(self, index crowd, double beam):
         """The log of the sum over all paths, and each arc's share of it."""
         cdef index n = self.starts.shape[0], node, a = 0, i, j, label
         cdef vector[Token] tokens
@@ -85,10 +86,19 @@ cdef class Graph:
                             else:
                                 gather(&tokens[slot[state]].alpha, &tokens[slot[state]].terms, x)
                     a += 1
-                first[node + 1] = tokens.size()
-                for i in range(first[node], first[node + 1]):
+                top, j = -INFINITY, first[node]
+                for i in range(j, <index>tokens.size()):
                     tokens[i].alpha += log(tokens[i].terms)
                     tokens[i].terms = 1
+                    top = max(top, tokens[i].alpha)
+                top = top - beam if <index>tokens.size() - j > crowd else -INFINITY
+                for i in range(j, <index>tokens.size()):
+                    slot[tokens[i].state] = -1
+                    if tokens[i].alpha >= top:
+                        tokens[j] = tokens[i]
+                        j += 1
+                tokens.resize(j)
+                first[node + 1] = j
             for i in range(first[self.last], first[self.last + 1]):
                 tokens[i].beta = self.ends[tokens[i].state]
                 total = log_add(total, tokens[i].alpha + tokens[i].beta)
@@ -101,15 +111,15 @@ cdef class Graph:
                         tokens[j].beta += log(tokens[j].terms)
                 label, top, terms = self.labels[a], -INFINITY, 0
                 for i in range(first[self.starts[a]], first[self.starts[a] + 1]):
-                    x = self.table[tokens[i].state, label]
-                    if tokens[i].alpha + x + self.scores[a] > -INFINITY:
-                        x += self.scores[a] + tokens[slot[self.following[tokens[i].state, label]]].beta
+                    j = slot[self.following[tokens[i].state, label]]
+                    if first[node] <= j < first[node + 1]:
+                        x = self.table[tokens[i].state, label] + self.scores[a] + tokens[j].beta
                         gather(&tokens[i].beta, &tokens[i].terms, x)
                         gather(&top, &terms, x + tokens[i].alpha)
                 share[a] = terms * exp(top - total)
         return total, shares
 
-    def best(self, index count):
+    def best(self, index count, index crowd, double beam):
         """The scores and arcs of up to `count` best paths whose label sequences differ."""
         cdef index n = self.starts.shape[0], node, a = 0, i, j, label
         cdef vector[Path] paths
@@ -117,6 +127,7 @@ cdef class Graph:
         cdef vector[index] first = vector[index](self.last + 2, 1)
         cdef vector[index] slot = vector[index](self.table.shape[0], -1)
         cdef Path path, empty = Path(0, -1, -1, -INFINITY, 0)
+        cdef double top
         count = max(count, 1)
         with nogil:
             paths.push_back(Path(0, -1, -1, 0.0, 1))
@@ -139,7 +150,17 @@ cdef class Graph:
                                 path.key ^= path.key >> 29
                                 offer(&paths[j], count, path)
                     a += 1
-                first[node + 1] = paths.size()
+                top, j = -INFINITY, first[node]
+                if <index>paths.size() - j > crowd * count:
+                    for i in range(j, <index>paths.size()):
+                        top = max(top, paths[i].score - beam)
+                for i in range(j, <index>paths.size()):
+                    slot[paths[i].state] = -1
+                    if paths[i].score > top:
+                        paths[j] = paths[i]
+                        j += 1
+                paths.resize(j)
+                first[node + 1] = j
             winners.resize(count, empty)
             for i in range(first[self.last], first[self.last + 1]):
                 path = paths[i]

@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 from thmm_ext.inference.batch import Float64Array, IndexArray
 from thmm_ext.inference.dispatch import kernel
 
+# The recursion is exact while at most CROWD histories reach a node. Past that, it drops the far behind.
+CROWD = 64
+HISTORY_BEAM = 14.0
+
 
 def power(log_values: Any, exponent: float) -> Any:
     """The log of a probability raised to `exponent`, where even 0 ** 0 is 1."""
@@ -60,11 +64,14 @@ class Graph(NamedTuple):
 
     def posteriors(self, scores: Float64Array, automaton: Automaton) -> tuple[float, Float64Array]:
         """The log of the sum over all paths, and each arc's share of it."""
-        return self._compiled(scores, automaton).posteriors()
+        graph = self._compiled(scores, automaton)
+        found = graph.posteriors(CROWD, HISTORY_BEAM)
+        return found if found[0] > -np.inf else graph.posteriors(CROWD, np.inf)
 
     def best(self, scores: Float64Array, automaton: Automaton, n: int = 1) -> list[tuple[float, IndexArray]]:
         """The score and arcs of the best path for each of the `n` best label sequences, if there are any."""
-        return self._compiled(scores, automaton).best(n)
+        graph = self._compiled(scores, automaton)
+        return graph.best(n, CROWD, HISTORY_BEAM) or graph.best(n, CROWD, np.inf)
 
     def _compiled(self, scores: Float64Array, automaton: Automaton) -> Any:
         scores = np.ascontiguousarray(scores, np.float64)
