@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from thmm_ext.classify.neural import NeuralClassifier as NeuralClassifier
     from thmm_ext.classify.neural import NeuralScorer as NeuralScorer
     from thmm_ext.classify.segment import SegmentClassifier as SegmentClassifier
+    from thmm_ext.classify.segment_context import InContext as InContext
     from thmm_ext.classify.sequence import SequenceClassifier as SequenceClassifier
     from thmm_ext.classify.sequence_combined import CombinedClassifier as CombinedClassifier
     from thmm_ext.emissions.conditional import ConditionalEmission as ConditionalEmission
+    from thmm_ext.emissions.neural import NeuralNormal as NeuralNormal
     from thmm_ext.emissions.temporal import AutoregressiveNormal as AutoregressiveNormal
     from thmm_ext.emissions.temporal import TemporalCategorical as TemporalCategorical
     from thmm_ext.interop.pgmpy import to_pgmpy as to_pgmpy
@@ -35,8 +37,10 @@ _HOMES = {
     "CombinedClassifier": "classify.sequence_combined",
     "ConditionalEmission": "emissions.conditional",
     "Decoder": "classify.decoder",
+    "InContext": "classify.segment_context",
     "LinearDynamicModel": "models.ldm",
     "NeuralClassifier": "classify.neural",
+    "NeuralNormal": "emissions.neural",
     "NeuralScorer": "classify.neural",
     "Quantizer": "models.quantizer",
     "SegmentClassifier": "classify.segment",

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from pomegranate.distributions import Categorical, JointCategorical
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.frames import Frames
@@ -66,9 +65,17 @@ def log_density(leaf: Any, *inputs: torch.Tensor) -> torch.Tensor:
 
 def as_tensors(leaf: Any, *arrays: FloatArray) -> tuple[torch.Tensor, ...]:
     """Copies, in the type and on the device that the leaf works in."""
-    device = next((tensor.device for tensor in leaf.parameters()), None)
-    dtype = torch.int64 if isinstance(leaf, Categorical | JointCategorical) else torch.float64
+    device, dtype = stock.place_of(leaf)
     return tuple(torch.tensor(array, dtype=dtype, device=device) for array in arrays)
+
+
+def updating(leaf: Any) -> torch.set_grad_enabled:
+    """Closed-form updates write to parameters in place, which needs gradients off. A leaf that holds layers
+    or an optimiser may take gradient steps instead."""
+    layers = any(not isinstance(part, stock.Distribution) for part in stock.parts(leaf))
+    return torch.set_grad_enabled(
+        layers or any(isinstance(value, torch.optim.Optimizer) for value in vars(leaf).values())
+    )
 
 
 class Custom(Group):
@@ -77,7 +84,9 @@ class Custom(Group):
     thread_safe = False
 
     def __init__(self, leaves: list[Any], names: list[str], order: int = 0) -> None:
-        super().__init__(leaves, names)
+        kinds = [type(leaf).__name__ for leaf in leaves]
+        named = zip(names, kinds, strict=True)
+        super().__init__(leaves, [name if name == kind else f"{name} ({kind})" for name, kind in named])
         self.order = order
 
     def _inputs(self, frames: Frames) -> tuple[Any, Frames, tuple[FloatArray, ...]]:
@@ -107,7 +116,7 @@ class Custom(Group):
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Unsummarized:
         rows, seen, inputs = self._inputs(frames)
         weights = weights[rows, : self.n_columns].astype(FLOAT64)
-        added = Unsummarized([(inputs, weights)] if len(seen) else [], weights.sum(axis=0))
+        added = Unsummarized([(inputs, weights)] if len(seen) and self._trained() else [], weights.sum(axis=0))
         return added if sums is None else sums + added
 
     def _trained(self) -> list[tuple[int, Any]]:
@@ -121,20 +130,26 @@ class Custom(Group):
         for k, leaf in self._trained():
             for inputs, weights in statistics.parts if statistics.counts[k] > 0 else ():
                 tensors = as_tensors(leaf, *inputs)
-                leaf.summarize(*tensors, sample_weight=torch.tensor(weights[:, k], device=tensors[0].device))
+                own = torch.tensor(weights[:, k], device=tensors[0].device)
+                with updating(leaf):
+                    leaf.summarize(*tensors, sample_weight=own)
         return Unsummarized([], statistics.counts)
 
     def update(self, statistics: Unsummarized, settings: Settings) -> float:
         self.absorb(statistics)
         for k, leaf in self._trained():
             if statistics.counts[k] > STARVED * statistics.counts.sum():
-                leaf.from_summaries()
+                with updating(leaf):
+                    leaf.from_summaries()
         return 0.0
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         leaf, seed = self.leaves[column], int(rng.integers(2**63))
-        with torch.random.fork_rng(devices=[]), torch.no_grad():  # they may draw from torch's own generator
-            torch.default_generator.manual_seed(seed)
+        device = stock.place_of(leaf)[0]
+        gpus = [device.index] if device is not None and device.type == "cuda" else []
+        with torch.random.fork_rng(devices=gpus), torch.no_grad():  # they may draw from torch's own generator
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+                generator.manual_seed(seed)
             if past is None or not self.order:
                 return as_array(leaf.sample(n))
             (earlier,) = as_tensors(leaf, past[:, : self.order])

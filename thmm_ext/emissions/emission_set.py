@@ -98,7 +98,8 @@ class Mixtures(Group):
             k, size = len(bounds) - 1, size_of(emission)
             if is_mixture(emission):
                 priors = stock.values(emission.priors)
-                check_sums(f"the priors of {names[k]}", priors)
+                if not (stock.is_optimized(emission) and (priors >= 0).all()):
+                    check_sums(f"the priors of {names[k]}", priors)
                 inner_names = [f"component {i} of {names[k]}" for i in range(len(priors))]
                 inner = self._spread(members(emission.distributions), inner_names, weights[k] * priors)
                 self.mixtures.setdefault(id(emission), (emission, []))[1].append(inner)

@@ -40,11 +40,12 @@ class Frames:
         )
 
     def take(self, rows: IndexArray) -> "Frames":
+        past, place = self.past, self.place  # not `self`, whose memo may hold the result: a cycle keeps frames
         return Frames(
             self.values.take(rows, axis=0),
             self.gaps,
-            lambda order: self.past(order).take(rows, axis=0),
-            lambda row: self.place(rows[row]),
+            lambda order: past(order).take(rows, axis=0),
+            lambda row: place(rows[row]),
         )
 
     def feature(self, i: int) -> "Frames":

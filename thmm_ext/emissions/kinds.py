@@ -5,6 +5,7 @@ from typing import Any
 
 from pomegranate import distributions as dist
 from pomegranate.gmm import GeneralMixtureModel
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from thmm_ext.emissions import gaussians, stock
 from thmm_ext.emissions.affine import Autoregressions, FullNormals
@@ -28,7 +29,7 @@ def is_mixture(module: Any) -> bool:
 
 def kind_of(leaf: Any) -> tuple[type[Group], Hashable]:
     """The leaf's group, and what else leaves must share to be in the same one. Subclasses are their own kind."""
-    kind = type(leaf)
+    kind = type_before_parametrizations(leaf)
     if kind in (dist.Normal, NormalStack, dist.LogNormal):
         group = FullNormals if leaf.covariance_type == "full" and leaf.d != 1 else DiagonalNormals
         return (OnLogs, group) if kind is dist.LogNormal else (group, None)

@@ -1,6 +1,7 @@
 """Every use of the private names of pomegranate's distributions, and the mending of what they get wrong."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,14 +56,15 @@ def walk(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
         yield from walk(part)
 
 
-def refresh(module: Any) -> None:
-    """Recompute what a stock distribution derives from its parameters."""
+def refresh(module: Any, tracked: bool = False) -> None:
+    """Recompute what a stock distribution derives from its parameters, with a graph if `tracked`."""
     if is_stock(module) and isinstance(module, Distribution) and is_initialized(module):
-        module._reset_cache()
-        if isinstance(module, stock.StudentT):
-            half = module.dofs.double() / 2
-            module._lgamma_dofsp1, module._lgamma_dofs = torch.lgamma(half + 0.5), torch.lgamma(half)
-            module._log_sqrt_dofs_pi_cov = 0.5 * torch.log(2 * half * np.pi * module.covs)
+        with torch.set_grad_enabled(tracked):
+            module._reset_cache()
+            if isinstance(module, stock.StudentT):
+                half = module.dofs.double() / 2
+                module._lgamma_dofsp1, module._lgamma_dofs = torch.lgamma(half + 0.5), torch.lgamma(half)
+                module._log_sqrt_dofs_pi_cov = 0.5 * torch.log(2 * half * np.pi * module.covs)
 
 
 def promote(root: torch.nn.Module) -> None:
@@ -76,8 +78,7 @@ def promote(root: torch.nn.Module) -> None:
             and (tensor.is_floating_point() or is_stock(module))
         ]
         if not is_stock(module):
-            buffers = (tensor for tensor in module._buffers.values() if tensor is not None)
-            rounded += [tensor for tensor in buffers if tensor.dtype == torch.float32]
+            rounded += [tensor for tensor in loose_tensors(module) if tensor.dtype == torch.float32]
         for tensor in rounded:
             tensor.data = tensor.data.double()
         if rounded:
@@ -145,13 +146,24 @@ def _detached(module: Any) -> Any:
 
 def working_copy(module: Any, feature: int | None = None) -> Any:
     """A stock distribution with independent features, ready to evaluate: whole, or one feature's marginal."""
-    twin = _detached(module)
+    return _ready(_detached(module), feature, False)
+
+
+def tracked_copy(module: Any, feature: int | None = None) -> Any:
+    """As `working_copy`, but on the same device and with gradients that reach the original's parameters."""
+    twin = copy.copy(module)
+    twin.__dict__.update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
+    twin._buffers["check_data"] = torch.tensor(False)
+    return _ready(twin, feature, True)
+
+
+def _ready(twin: Any, feature: int | None, tracked: bool) -> Any:
     if feature is not None:
         for name, tensor in twin._parameters.items():
             if name != "_device" and tensor is not None and tensor.ndim:
                 twin._parameters[name] = tensor[feature : feature + 1]
         twin.d = 1
-    refresh(twin)
+    refresh(twin, tracked)
     return twin
 
 
@@ -243,6 +255,18 @@ def chain_of(hmm: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     return starts if starts.any() else even, table[:n, :n], ends if ends.any() else None
 
 
-def is_optimized(module: Any, *names: str) -> bool:
-    """Whether an optimiser may move one of these parameters, whose rows then need not sum to 1."""
-    return any(getattr(getattr(module, name, None), "requires_grad", False) for name in names)
+def is_optimized(module: Any) -> bool:
+    """Whether an optimiser may move the module's own parameters, whose rows then need not sum to 1."""
+    return any(tensor is not None and tensor.requires_grad for tensor in module._parameters.values())
+
+
+def loose_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    """The tensors that a module holds as buffers or as plain attributes."""
+    return [t for t in (*module._buffers.values(), *vars(module).values()) if isinstance(t, torch.Tensor)]
+
+
+def place_of(module: torch.nn.Module) -> tuple[torch.device | None, torch.dtype]:
+    """The device and the type that a distribution takes its frames in."""
+    tensors = itertools.chain(module.parameters(), module.buffers(), loose_tensors(module))
+    symbols = isinstance(module, stock.Categorical | stock.JointCategorical)
+    return next((tensor.device for tensor in tensors), None), torch.int64 if symbols else torch.float64

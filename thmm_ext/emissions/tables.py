@@ -39,8 +39,9 @@ class _Tables(Group):
     def __init__(self, leaves: list[Any], names: list[str], probabilities: Float64Array) -> None:
         super().__init__(leaves, names)
         self.probabilities, self.n_symbols = probabilities, probabilities.shape[2]
-        for name, rows in zip(names, probabilities, strict=True):
-            check_sums(f"the probabilities of {name}", np.where(rows >= 0, rows, np.nan))
+        for leaf, name, rows in zip(leaves, names, probabilities, strict=True):
+            if not (stock.is_optimized(leaf) and (rows >= 0).all()):
+                check_sums(f"the probabilities of {name}", np.where(rows >= 0, rows, np.nan))
         self._banks: dict[np.dtype, TableBank] = {}
 
     def _rows(self, frames: Frames) -> IndexArray:

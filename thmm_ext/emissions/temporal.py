@@ -57,7 +57,8 @@ class _OnFastPath(ConditionalEmission):
             self._summaries = None
 
     def sample(self, past: Any, generator: torch.Generator | None = None) -> torch.Tensor:
-        rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+        seed = torch.randint(2**62, (), generator=generator, device=getattr(generator, "device", None))
+        rng = np.random.default_rng(int(seed))
         return torch.tensor(self._group().draw(0, len(past), as_array(past), rng), device=self.device)
 
 

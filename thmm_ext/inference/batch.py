@@ -74,7 +74,7 @@ class Batch:
         sequence = int(np.searchsorted(self.offsets, frame, side="right")) - 1
         return f"{self.name(sequence)}, frame {frame - self.offsets[sequence]}"
 
-    def take(self, sequences: IndexArray, longest: int | None = None) -> "Batch":
+    def take(self, sequences: IndexArray, longest: int | IndexArray | None = None) -> "Batch":
         """Some of the sequences, each cut to at most `longest` frames."""
         lengths = self.lengths[sequences] if longest is None else np.minimum(self.lengths[sequences], longest)
         rows = spans(self.offsets[sequences], lengths)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 from thmm_ext.emissions.stock import Distribution
 from thmm_ext.inference import arguments
+from thmm_ext.inference.autograd import requires_grad
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch
@@ -82,6 +84,14 @@ class SequenceModel(Remembers, Distribution):
         """Each sequence's log-likelihood."""
         raise NotImplementedError
 
+    def _wants_gradient(self) -> bool:
+        """Whether any parameter of the model that has just scored requires one."""
+        raise NotImplementedError
+
+    def _tracked_scores(self, X: Any, batch: Batch) -> torch.Tensor:
+        """`_score` with a graph that reaches the parameters, and the `X` that `batch` was made from."""
+        raise NotImplementedError
+
     def _expect(self, batch: Batch) -> tuple[Float64Array, Statistics]:
         """The log-likelihoods and the weighted sums of one E-step. Changes nothing."""
         raise NotImplementedError
@@ -106,12 +116,15 @@ class SequenceModel(Remembers, Distribution):
         return torch.float64
 
     def log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
-        """The log-likelihood of each sequence, in float64."""
+        """The log-likelihood of each sequence, in float64. It is differentiable unless `X` is a source."""
         if is_source(X):
-            source = as_source(X, priors=priors)
+            source = as_source(X, priors=priors, columns=self.columns)
             return torch.from_numpy(np.concatenate(list(source.map(self._checked_score))))
         batch = self._batch(X, priors=priors)
-        return batch.tensor(self._score(batch))
+        scores = self._score(batch)  # this also checks the parameters, and the frames against them
+        if torch.is_grad_enabled() and (self._wants_gradient() or requires_grad(X)):
+            return self._tracked_scores(X, batch)
+        return batch.tensor(scores)
 
     def probability(self, X: Any, priors: Any = None) -> torch.Tensor:
         return self.log_probability(X, priors=priors).exp()
@@ -178,6 +191,7 @@ class SequenceModel(Remembers, Distribution):
             self._reset_cache()
             _warn(notes)
 
+    @torch.no_grad()
     def aic(self, X: Any) -> float:
         """Akaike's criterion on `X`; lower is better."""
         return 2 * self.n_parameters - 2 * float(self.log_probability(X).sum())
@@ -207,15 +221,21 @@ class SequenceModel(Remembers, Distribution):
         return as_batch(X, self.d, priors=priors, columns=self.columns)
 
     def _checked_score(self, batch: Batch) -> Float64Array:
+        if None not in (batch.columns, self.columns) and batch.columns != self.columns:
+            raise ValueError(f"{batch.name(0)} has the columns {batch.columns}, not {self.columns}.")
         return self._score(self._batch(batch))
 
     def _prepare(self, source: Source, rng: np.random.Generator) -> None:
         if not self._ready():
-            sample = as_batch(source.sample(), self.d)
-            self._start(sample, rng)
-            self.columns = sample.columns
+            rng.bit_generator.state = source.on_sample(self, partial(self._start_from, rng))
         elif self.columns is None and isinstance(source, InMemory):
             self.columns = source.batch.columns
+
+    def _start_from(self, rng: np.random.Generator, sample: Batch) -> Any:
+        """Start, and return the generator's state, since this may run on a copy in another process."""
+        self._start(sample := as_batch(sample, self.d), rng)
+        self.columns = sample.columns
+        return rng.bit_generator.state
 
     def _train(self, steps: "ModelSteps", source: Source) -> History:
         return run_em(steps, source, self.max_iter, self.tol, self.verbose)

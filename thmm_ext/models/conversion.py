@@ -36,7 +36,10 @@ def from_pomegranate(model: Any, **options: Any) -> SequenceModel:
             f"A {type(model).__name__} is not a model of sequences or of frames. Give a DenseHMM, SparseHMM, "
             "GeneralMixtureModel, MarkovChain or distribution."
         )
-    model = stock.copied(model)
+    return _converted(stock.copied(model), options).to(model.device)
+
+
+def _converted(model: Any, options: dict[str, Any]) -> SequenceModel:
     if isinstance(model, SequenceModel):
         return model.set_params(**options) if options else model
     if isinstance(model, DenseHMM | SparseHMM):
@@ -110,7 +113,7 @@ def to_pomegranate(model: Any) -> DenseHMM | GeneralMixtureModel:
     model.network()
     model, done = stock.copied(model), dict[int, Any]()
     if isinstance(model, TemporalGMM):
-        return _settled(_plain(model, "this model", done))
+        return _settled(_plain(model, "this model", done), model.device)
     if model.max_duration is not None:
         raise ValueError("This model has explicit durations, which a DenseHMM cannot hold.")
     states = [_plain(state, f"state {j}", done) for j, state in enumerate(model.distributions)]
@@ -120,7 +123,7 @@ def to_pomegranate(model: Any) -> DenseHMM | GeneralMixtureModel:
     for name in ("starts", "edges", "ends"):
         if (logs := getattr(model, name)) is not None:
             stock.assign(dense, name, stock.values(logs))
-    return _settled(dense)
+    return _settled(dense, model.device)
 
 
 def _plain(part: Any, name: str, done: dict[int, Any]) -> Any:
@@ -149,8 +152,8 @@ def _plain(part: Any, name: str, done: dict[int, Any]) -> Any:
     return done[id(part)]
 
 
-def _settled(model: Any) -> Any:
-    model.double()
+def _settled(model: Any, device: Any) -> Any:
+    model.double().to(device)
     for part in stock.walk(model):
         stock.refresh(part)
     return model

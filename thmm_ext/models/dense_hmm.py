@@ -21,6 +21,7 @@ from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch, as_log_densities
 from thmm_ext.models import estimators, state_durations
 from thmm_ext.models.coupling import state_counts
+from thmm_ext.models.hmm_gradients import of_hmm
 from thmm_ext.models.markov import MarkovModel
 from thmm_ext.models.network import BatchDensities, Network
 from thmm_ext.models.recipe import Recipe, keyword_defaults
@@ -79,8 +80,6 @@ class DenseMethods(MarkovModel, DenseHMM):
 
     def _inputs(self, X: Any, emissions: Any, priors: Any) -> tuple[Network, Batch, Float64Array | None]:
         if emissions is None:
-            if X is None:
-                raise ValueError("Pass X or emissions.")
             return self._network_for(batch := self._batch(X, priors)), batch, None
         batch = as_batch(as_log_densities(emissions, self.k), priors=priors)
         network = Network(self._state_chain(), Group([], []), np.arange(self.k))
@@ -94,6 +93,16 @@ class DenseMethods(MarkovModel, DenseHMM):
 
     def _state_chain(self) -> Chain:
         raise NotImplementedError
+
+    def log_probability(self, X: Any = None, priors: Any = None, *, emissions: Any = None) -> torch.Tensor:
+        if emissions is None and X is not None:
+            return super().log_probability(X, priors)
+        network, batch, _ = self._inputs(X, emissions, priors)
+        scores = of_hmm(self, network, emissions, batch, given=True)
+        return scores if scores.requires_grad else scores.detach()
+
+    def _tracked_scores(self, X: Any, batch: Batch) -> torch.Tensor:
+        return of_hmm(self, self._network_for(batch), X, batch)
 
     def viterbi(
         self, X: Any = None, emissions: Any = None, priors: Any = None, *, components: bool = False

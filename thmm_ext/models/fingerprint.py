@@ -4,6 +4,7 @@ from operator import is_
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import ParametrizationList
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.stack import NormalStack
@@ -19,6 +20,8 @@ class Fingerprint:
         self._stacks: list[dict[str, Any]] = []
         self._views: list[Any] = []
         self._usable = True
+        self._foreign: list[torch.nn.Module] = []
+        self._elsewhere: list[torch.Tensor] = []
         for module in {id(module): module for module in stock.walk(root)}.values():
             if isinstance(module, NormalStack) and module.stacked:
                 self._stacks.append(module.__dict__)
@@ -29,6 +32,9 @@ class Fingerprint:
                 self._holders.append(unregistered)
             if stock.is_stock(module) or type(module).__module__.startswith("thmm_ext."):
                 self._watch(stock.own_parameters(module).values())
+            elif not isinstance(module, torch.nn.ModuleList) or module._parameters:
+                self._foreign.append(module)
+                self._usable &= not isinstance(module, ParametrizationList)  # its values are made on demand
         self._objects, self._addresses, self._bytes = self._read()
 
     def _watch(self, tensors: Any) -> None:
@@ -37,6 +43,8 @@ class Fingerprint:
             if tensor.is_cpu:
                 self._tensors.append(tensor)
                 self._views.append(stock.values(tensor))
+            else:
+                self._elsewhere.append(tensor)
 
     def _read(self) -> tuple[list[Any], list[int], list[bytes]]:
         objects = [item for holder in self._holders for item in holder]
@@ -51,3 +59,13 @@ class Fingerprint:
         objects, addresses, content = self._read()
         same = len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
         return same and self._usable and addresses == self._addresses and content == self._bytes
+
+    def wants_gradient(self) -> bool:
+        """Whether any tensor in the model requires a gradient."""
+        for tensor in self._tensors + self._elsewhere:
+            if tensor.requires_grad:
+                return True
+        for module in self._foreign:
+            if stock.is_optimized(module) or any(t.requires_grad for t in stock.loose_tensors(module)):
+                return True
+        return False

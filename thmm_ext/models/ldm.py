@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from thmm_ext.inference import arguments, kalman
+from thmm_ext.emissions.stock import is_optimized
+from thmm_ext.inference import arguments, autograd, kalman
 from thmm_ext.inference.batch import Batch, Float64Array, PerFrame
 from thmm_ext.inference.kalman_system import (
     AXES,
@@ -252,7 +253,10 @@ class LinearDynamicModel(SequenceModel):
         )
 
     def _set_floors(self, source: Source) -> None:
-        sample = as_batch(source.sample(ldm_start.FLOOR_FRAMES), self.d)
+        source.on_sample(self, self._take_floors, ldm_start.FLOOR_FRAMES)
+
+    def _take_floors(self, sample: Batch) -> None:
+        sample = as_batch(sample, self.d)
         self._floors = ldm_start.relative_floors(self._system().parameters, ldm_start.describe(sample))
 
     def _start(self, sample: Batch, rng: np.random.Generator) -> None:
@@ -272,6 +276,13 @@ class LinearDynamicModel(SequenceModel):
     def _score(self, batch: Batch) -> Float64Array:
         _no_priors(batch.priors)
         return kalman.score(self._system(), batch)
+
+    def _wants_gradient(self) -> bool:
+        return is_optimized(self)
+
+    def _tracked_scores(self, X: Any, batch: Batch) -> torch.Tensor:
+        parameters = [getattr(self, name) for name in NAMES]
+        return autograd.kalman_scores(self._system(), batch, autograd.tracked_frames(X, batch), parameters)
 
     def _expect(self, batch: Batch) -> tuple[Float64Array, Statistics]:
         _no_priors(batch.priors)

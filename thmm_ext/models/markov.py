@@ -18,6 +18,7 @@ from thmm_ext.inference.validation import as_batch
 from thmm_ext.models import estimators, sampling
 from thmm_ext.models.base import SequenceModel
 from thmm_ext.models.fingerprint import Fingerprint
+from thmm_ext.models.forecasting import Forecast, forecast
 from thmm_ext.models.network import Network
 from thmm_ext.models.streaming import Stream
 from thmm_ext.training.fuzzy import FUZZY_RULES
@@ -174,6 +175,14 @@ class MarkovModel(SequenceModel):
         stock.set_frozen(self, True)
         return self
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if self._ready():
+            self.network()  # which fills in a chain that was not given
+        for part in stock.walk(self):
+            for tensor in part.parameters():
+                tensor.requires_grad_(requires_grad and tensor.is_floating_point())
+        return self
+
     def unfreeze(self) -> Self:
         stock.set_frozen(self, False)
         return self
@@ -235,6 +244,9 @@ class MarkovModel(SequenceModel):
         network = self._network_for(batch)
         return recursions.score(network.chain, network.densities(batch), batch.offsets)
 
+    def _wants_gradient(self) -> bool:
+        return self.__dict__["_cache"][0].wants_gradient()
+
     def best_path_log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
         """The log-likelihood of each sequence along its best path alone."""
         batch = self._batch(X, priors)
@@ -294,6 +306,13 @@ class MarkovModel(SequenceModel):
         network.require_possible(scores, batch)
         paths = batch.unpack(np.ascontiguousarray(network.states[cells].T))
         return paths.transpose(1, 2) if isinstance(paths, torch.Tensor) else [path.T for path in paths]
+
+    def forecast(self, X: Any, steps: int = 1, *, draws: int = 10_000, random_state: Any = None) -> Forecast:
+        """The means (sequences, steps, d) and covariances of the frames that follow each sequence, given that
+        it lasts that long; the result's `states` holds their state probabilities. Moments that have no closed
+        form come from `draws` simulations."""
+        sizes = arguments.count("steps", steps), arguments.count("draws", draws, 2)
+        return forecast(self, self._batch(X), *sizes, self._generator(random_state))
 
     def stream(self) -> Stream:
         """An object that scores and filters one sequence as its frames arrive."""

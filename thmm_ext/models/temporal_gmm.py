@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
+import torch
 from pomegranate.gmm import GeneralMixtureModel
 
 from thmm_ext.emissions import stock
@@ -16,7 +17,7 @@ from thmm_ext.inference import arguments, recursions
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.statistics import Statistics, total
-from thmm_ext.models import estimators
+from thmm_ext.models import estimators, gradients
 from thmm_ext.models.base import ModelSteps
 from thmm_ext.models.markov import MarkovModel
 from thmm_ext.models.network import Network
@@ -112,6 +113,8 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
             rows = np.vstack([stock.values(self.edges), stock.values(self.starts)])
         if rows.shape != (self.k + 1, self.k):
             raise ValueError(f"There are {self.k} components, but the chain is over {rows.shape[1]}.")
+        if stock.is_optimized(self) and (rows < np.inf).all():
+            return rows
         check_sums("edges" if self.temporal else "priors", np.exp(rows[:-1] if self.temporal else rows[0]))
         check_sums("starts", np.exp(rows[-1]))
         return rows
@@ -187,6 +190,9 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
         if self.scoring != "chain":
             return super()._score(batch)
         return self.score_codewords(self.codewords(batch), batch.offsets)
+
+    def _tracked_scores(self, X: Any, batch: Batch) -> torch.Tensor:
+        return gradients.of_mixture(self, X, batch)
 
     def codewords(self, batch: Batch) -> IndexArray:
         """Each frame's most probable component under the plain mixture."""

@@ -32,7 +32,7 @@ from thmm_ext.models.network import Network
 from thmm_ext.models.recipe import remembered
 from thmm_ext.models.starting import guesses, start_from_best
 from thmm_ext.models.temporal_gmm import COVARIANCE_TYPES, TemporalGMM
-from thmm_ext.training.clustering import flat_start
+from thmm_ext.training.clustering import flat_start, transitions
 from thmm_ext.training.em import run_em
 from thmm_ext.training.initialization import Starter, holds_symbols
 from thmm_ext.training.sources import InMemory
@@ -190,7 +190,7 @@ class TemporalHMM(DenseMethods):
         starts, edges = stock.values(self.starts).copy(), stock.values(self.edges).copy()
         if starts.shape != (n,) or edges.shape != (n, n) or (ends is not None and ends.shape != (n,)):
             raise ValueError(f"There are {n} states, but starts, edges or ends is for another number.")
-        if self.normalized and not stock.is_optimized(self, "starts", "edges", "ends"):
+        if self.normalized and not stock.is_optimized(self):
             check_sums("starts", np.exp(starts))
             check_sums(
                 "edges", np.exp(edges), None if ends is None else as_probabilities("ends", np.exp(ends), (n,))
@@ -256,7 +256,7 @@ class TemporalHMM(DenseMethods):
             starter.start(members(self.distributions), labels)
             self.d = sample.n_features
             if self.edges is None and self.ends is None:
-                stock.assign(self, "edges", log(_transitions(labels, sample, self.k)))
+                stock.assign(self, "edges", log(transitions(labels, sample, self.k)))
 
         one_way = self.edges is not None and not np.tril(np.exp(stock.values(self.edges)), -1).any()
         if one_way and self.k > 1 and sample.priors is None:
@@ -296,10 +296,3 @@ class TemporalHMM(DenseMethods):
         }
         sequences, states = map(list, zip(*(next(drawn[t]) for t in lengths), strict=True))
         return (sequences, states) if self.return_sample_paths else sequences
-
-
-def _transitions(labels: IndexArray, batch: Batch, n: int) -> Float64Array:
-    """How the labels follow each other, blended with even odds so that EM can still change its mind."""
-    moves = np.flatnonzero((batch.positions()[1:] > 0) & (labels[1:] >= 0) & (labels[:-1] >= 0))
-    counts = np.bincount(labels[moves] * n + labels[moves + 1], minlength=n * n).reshape(n, n) + 1 / n
-    return 0.8 * counts / counts.sum(axis=1, keepdims=True) + 0.2 / n

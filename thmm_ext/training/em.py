@@ -52,9 +52,9 @@ def run_em(steps: Steps, source: Source, max_iter: int, tol: float | None, verbo
         for iteration in range(max_iter):
             began = time.perf_counter()
             statistics = Statistics()
-            for part in source.map(steps.expect):
+            for part in source.expectations(steps):
                 stop_if_interrupted()
-                statistics += steps.absorb(part)
+                statistics += part
             if not statistics["frames"] > 0:
                 raise ValueError("Every sequence has the weight 0, so there is nothing to fit.")
             history.frames = statistics["frames"]

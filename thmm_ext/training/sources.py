@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,6 +26,17 @@ class Source(ABC):
 
     def sample(self, frames: int = SAMPLE_FRAMES) -> Batch:
         """Sequences of about `frames` frames in all to start from: the same however the source is split."""
+        return join(list(self.map(self._picker(frames))))
+
+    def on_sample(self, owner: Any, function: Callable[[Batch], Result], frames: int = SAMPLE_FRAMES) -> Result:
+        """`function` of the sample, run where the data is. It may change the module `owner`."""
+        return function(self.sample(frames))
+
+    def expectations(self, steps: Any) -> Iterable[Any]:
+        """Each batch's statistics, less those that the model has absorbed."""
+        return map(steps.absorb, self.map(steps.expect))
+
+    def _picker(self, frames: int) -> Callable[[Batch], Batch]:
         lengths = np.concatenate(list(self.map(_usable_lengths)))
         order = np.random.default_rng(0).permutation(np.flatnonzero(lengths))
         if not len(order):
@@ -33,7 +45,7 @@ class Source(ABC):
         enough = np.searchsorted(np.cumsum(np.minimum(lengths[order], longest)), frames) + 1
         if lengths.sum() <= frames:
             enough, longest = len(order), frames
-        return join(list(self.map(partial(_pick, np.sort(order[:enough]), longest))))
+        return partial(_pick, np.sort(order[:enough]), longest)
 
 
 def _usable_lengths(batch: Batch) -> IndexArray:
@@ -67,16 +79,16 @@ class Batches(Source):
     array, or a pair of that and its `sample_weight`.
     """
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(self, batches: Iterable[Any], columns: tuple[str, ...] | None = None) -> None:
         if isinstance(batches, Iterator):
             raise ValueError(
                 "Training reads the batches many times, but an iterator gives them only once. "
                 "Pass a list, or an object whose __iter__ starts again."
             )
-        self.batches = batches
+        self.batches, self.columns = batches, columns
 
     def map(self, function: Callable[[Batch], Result]) -> Iterator[Result]:
-        first, n_features, columns = 0, None, None
+        first, n_features, columns = 0, None, self.columns
         for item in self.batches:
             X, weights = item if _is_weighted(item) else (item, None)
             batch = as_batch(X, n_features, weights, columns=columns, first=first)
@@ -97,6 +109,8 @@ def is_source(X: Any) -> bool:
         return True
     if isinstance(X, list | tuple):
         return len(X) > 0 and (getattr(X[0], "ndim", None) == 3 or _is_list_of_sequences(X[0]))
+    if _is_dask(X):
+        return True
     if (
         isinstance(X, Batch | Iterator | str | bytes | dict)
         or hasattr(X, "ndim")
@@ -104,6 +118,10 @@ def is_source(X: Any) -> bool:
     ):
         return False
     return is_source([next(iter(X), None)])
+
+
+def _is_dask(X: Any) -> bool:
+    return type(X).__module__.startswith("dask.")
 
 
 def _is_list_of_sequences(item: Any) -> bool:
@@ -120,9 +138,11 @@ def as_source(
     """Sequences, or a re-iterable of batches of them, as a source."""
     if not is_source(X):
         return InMemory(as_batch(X, n_features, sample_weight, priors, columns))
+    if _is_dask(X) and priors is None:  # by name, since Dask is an extra and a higher layer
+        return import_module("thmm_ext.interop.dask").OnWorkers(X, sample_weight, columns)
     if sample_weight is not None or priors is not None:
         raise ValueError(
             "sample_weight and priors go with sequences in memory. To weight a source of batches, "
             "give each batch as a pair (X, sample_weight)."
         )
-    return X if isinstance(X, Source) else Batches(X)
+    return X if isinstance(X, Source) else Batches(X, columns)

@@ -1,0 +1,176 @@
+"""Log-likelihoods as torch operations. Each gradient is an expectation, so the backward pass is an E-step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.function import once_differentiable
+
+from thmm_ext.inference import kalman, recursions
+from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.chain import Chain
+from thmm_ext.inference.chunks import Given
+from thmm_ext.inference.kalman_system import NAMES, Parameters, System
+
+
+class Scores(torch.Tensor):
+    """Log-likelihoods that carry a graph, and that NumPy still reads as it does those that carry none."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        return self.detach().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+
+def requires_grad(X: Any) -> bool:
+    """Whether sequences, in any form, belong to a graph."""
+    if not isinstance(X, list | tuple):
+        return getattr(X, "requires_grad", False)
+    return set(map(type, X)) != {np.ndarray} and any(getattr(x, "requires_grad", False) for x in X)
+
+
+def tracked_frames(X: Any, batch: Batch) -> torch.Tensor:
+    """The batch's frames in float64, joined to the graph of the `X` that they were packed from."""
+    frames = torch.from_numpy(batch.frames.astype(np.float64))
+    if not requires_grad(X):
+        return frames
+    items, bounds = ([X], [0, len(frames)]) if batch.stacked else (X, batch.offsets.tolist())
+    parts = []
+    for item, (start, stop) in zip(items, pairwise(bounds), strict=True):
+        own = item if requires_grad(item) else frames[start:stop]
+        own = own.get_data() if isinstance(own, torch.masked.MaskedTensor) else own
+        parts.append(own.to("cpu", torch.float64).reshape(stop - start, -1))
+    return torch.where(frames.isnan(), frames, torch.cat(parts))
+
+
+def _signed(gradient: torch.Tensor, scores: Float64Array) -> Iterator[tuple[float, Float64Array]]:
+    """The gradient as factors times weights from 0 to 1, which is what an E-step takes."""
+    given = np.where(scores > -np.inf, gradient.numpy(force=True), 0.0)
+    for factor in (float(given.max()), float(given.min())):
+        if factor != 0 and (weights := np.maximum(given / factor, 0)).any():
+            yield factor, weights
+            given = np.where(weights > 0, 0.0, given)
+
+
+class _Likelihood(torch.autograd.Function):
+    """`scores`, which depend on the tensors as `derivatives(weights)` says for their weighted sum."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Float64Array, derivatives: Any, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.scores, ctx.derivatives = scores.copy(), derivatives
+        ctx.forms = [(tensor.shape, tensor.device) for tensor in tensors]
+        return torch.from_numpy(scores)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        needed = ctx.needs_input_grad[2:]
+        totals = [
+            np.zeros(shape) if need else None for (shape, _), need in zip(ctx.forms, needed, strict=True)
+        ]
+        for factor, weights in _signed(gradient, ctx.scores):
+            for total, part in zip(totals, ctx.derivatives(weights, needed), strict=True):
+                if total is not None:
+                    total += factor * part
+        found = (
+            t if t is None else torch.from_numpy(t).to(form[1])
+            for t, form in zip(totals, ctx.forms, strict=True)
+        )
+        return None, None, *found
+
+
+def chain_scores(
+    chain: Chain,
+    batch: Batch,
+    log_densities: torch.Tensor,
+    tables: Sequence[torch.Tensor],
+    count: Callable[[Any], Sequence[Float64Array]],
+) -> torch.Tensor:
+    """Each sequence's log-likelihood. `log_densities` is (frames, columns).
+
+    `tables` are the log probabilities that `chain` was made from, and `count` turns the chain's expected counts
+    into those of each table.
+    """
+    densities, offsets = Given(log_densities.numpy(force=True).astype(np.float64)), batch.offsets
+
+    def derivatives(weights: Float64Array, needed: Any) -> list[Float64Array]:
+        _, occupancy, counts = recursions.smooth(chain, densities, offsets, weights)
+        occupancy[np.repeat(weights == 0, np.diff(offsets))] = 0
+        if chain.one_codebook:
+            occupancy = occupancy.reshape(len(occupancy), -1, chain.n_columns).sum(axis=1)
+        return [occupancy, *count(counts)]
+
+    scores = recursions.score(chain, densities, offsets)
+    return as_scores(_Likelihood.apply(scores, derivatives, log_densities, *tables), batch)
+
+
+def kalman_scores(
+    system: System, batch: Batch, frames: torch.Tensor, parameters: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """Each sequence's log-likelihood. `parameters` are the system's, in the order of its `Parameters`."""
+    batch = replace(batch, frames=batch.frames.copy())  # the caller may reuse its array before `backward`
+    own, n = system.parameters, system.n_states
+
+    def derivatives(weights: Float64Array, needed: Any) -> list[Any]:
+        moments = kalman.expect(system, replace(batch, weights=weights))[1]
+        wanted, found = {name for name, need in zip(NAMES, needed[1:], strict=True) if need}, {}
+        for part in ("transition", "observation"):
+            names = [f"{part}_{name}" for name in ("matrices", "offsets", "covariance")]
+            if wanted.intersection(names):
+                slopes, spread = _gaussian_derivatives(moments[part], n + 1, own, names[2])
+                matrix = slopes[:, :n] + np.outer(slopes[:, n], own.initial_state_mean)
+                found.update(zip(names, (matrix, slopes[:, n], spread), strict=True))
+        if wanted.intersection(names := ["initial_state_mean", "initial_state_covariance"]):
+            slopes, spread = _gaussian_derivatives(moments["start"], 1, own, names[1])
+            found.update(zip(names, (slopes[:, 0], spread), strict=True))
+        of_frames = _frame_derivatives(system, batch, weights) if needed[0] else None
+        return [of_frames, *map(found.get, NAMES)]
+
+    return as_scores(_Likelihood.apply(kalman.score(system, batch), derivatives, frames, *parameters), batch)
+
+
+def _gaussian_derivatives(
+    moments: Float64Array, k: int, parameters: Parameters, name: str
+) -> tuple[Float64Array, Float64Array]:
+    """From the moments of k regressors, the last of which is 1, and a noise: the derivatives by its
+    coefficients and by its covariance."""
+    covariance = getattr(parameters, name)
+    try:
+        root = np.linalg.inv(np.linalg.cholesky(covariance))
+    except np.linalg.LinAlgError:
+        raise ValueError(
+            f"{name} is singular, so the parameters of its equation have no gradient here. "
+            "Add a little to its diagonal, or call requires_grad_(False) on them."
+        ) from None
+    precision = root.T @ root
+    excess = moments[k:, k:] - moments[k - 1, k - 1] * covariance
+    return precision @ moments[k:, :k], precision @ excess @ precision / 2
+
+
+def _frame_derivatives(system: System, batch: Batch, weights: Float64Array) -> Float64Array:
+    own, states = system.parameters, kalman.estimate(system, batch, True, False).means
+    errors = states @ own.observation_matrices.T + own.observation_offsets - batch.frames
+    out = np.zeros(errors.shape)
+    for rows, seen in patterns(np.isnan(batch.frames)):
+        noise = own.observation_covariance[np.ix_(seen, seen)]
+        out[np.ix_(rows, seen)] = np.linalg.solve(noise, errors[np.ix_(rows, seen)].T).T
+    return out * np.repeat(weights, batch.lengths)[:, None]
+
+
+def patterns(missing: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The rows that share each pattern of gaps, and the columns that they have."""
+    if not missing.any():
+        return [(np.arange(len(missing)), np.arange(missing.shape[1]))]
+    kinds, kind, counts = np.unique(missing, axis=0, return_inverse=True, return_counts=True)
+    rows = np.split(np.argsort(kind.reshape(-1), kind="stable"), np.cumsum(counts)[:-1])
+    return [(own, np.flatnonzero(~lacking)) for own, lacking in zip(rows, kinds, strict=True)]
+
+
+def as_scores(scores: torch.Tensor, batch: Batch) -> torch.Tensor:
+    return scores.to(batch.device).as_subclass(Scores)

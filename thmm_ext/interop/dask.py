@@ -1,0 +1,206 @@
+"""Sequences that stay on Dask workers, which receive parameters and send back statistics and scores."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from thmm_ext._extras import require
+from thmm_ext.emissions import stock
+from thmm_ext.emissions.custom import Custom
+from thmm_ext.emissions.kinds import is_mixture, kind_of
+from thmm_ext.inference.batch import Batch, IndexArray, join, offsets_of
+from thmm_ext.inference.statistics import Statistics
+from thmm_ext.inference.validation import as_array, as_batch
+from thmm_ext.training.sources import SAMPLE_FRAMES, Result, Source
+
+dask = require("dask", "dask")
+distributed = require("distributed", "dask")
+cloudpickle = require("cloudpickle", "dask")
+
+FILES_A_PARTITION = 200
+CONNECT_SECONDS = 10
+
+
+class OnWorkers(Source):
+    """A Bag of (T, d) sequences or an (n, T, d) Array, checked and packed once where its partitions are.
+
+    `fit` and `log_probability` make one from a collection; make it yourself to reuse it. With a `client`, or
+    a default one, the batches stay in the workers' memory, and a lost worker's are computed again.
+    """
+
+    def __init__(
+        self, X: Any, sample_weight: Any = None, columns: tuple[str, ...] | None = None, client: Any = None
+    ) -> None:
+        self.client = client or _default_client()
+        raw = self._kept(_partitions(X))
+        described = self._compute([dask.delayed(_describe)(part) for part in raw])
+        firsts = offsets_of([count for count, _, _ in described]).tolist()
+        if not (used := [i for i, (count, _, _) in enumerate(described) if count]):
+            raise ValueError("X holds no sequences.")
+        weights = None if sample_weight is None else as_array(sample_weight)
+        if weights is not None and weights.shape[:1] != (firsts[-1],):
+            raise ValueError(
+                f"sample_weight has shape {weights.shape}, but needs one value for each of {firsts[-1]} sequences."
+            )
+        _, width, names = described[used[0]]
+        own = {i: None if weights is None else weights[firsts[i] : firsts[i + 1]] for i in used}
+        pack = {i: partial(_pack, width, own[i], columns or names, firsts[i]) for i in used}
+        self.parts = self._kept([dask.delayed(pack[i])(raw[i]) for i in used])
+        self.firsts = np.array([firsts[i] for i in used] + firsts[-1:])
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def take(self, sequences: Any) -> "OnWorkers":
+        """The sequences with these numbers, such as those of one class, in their old order."""
+        chosen, subset = np.unique(sequences), copy.copy(self)
+        if not len(chosen) or chosen.dtype.kind not in "iu" or not 0 <= chosen[0] <= chosen[-1] < len(self):
+            raise ValueError(f"take needs at least one sequence number, from 0 to {len(self) - 1}.")
+        cuts = np.searchsorted(chosen, self.firsts)
+        used = np.flatnonzero(np.diff(cuts))
+        rows = [partial(_take, chosen[cuts[i] : cuts[i + 1]] - self.firsts[i], int(cuts[i])) for i in used]
+        subset.parts = self._kept(
+            [dask.delayed(own)(self.parts[i]) for own, i in zip(rows, used, strict=True)]
+        )
+        subset.firsts = np.append(cuts[used], len(chosen))
+        return subset
+
+    def _kept(self, parts: list[Any]) -> list[Any]:
+        return parts if self.client is None else self.client.persist(parts)
+
+    def _compute(self, tasks: list[Any]) -> list[Any]:
+        return list(dask.compute(*tasks, scheduler=self.client))
+
+    def _mapped(self, function: Callable[[Batch], Any]) -> list[Any]:
+        sent = _sent(function)
+        return [dask.delayed(_call)(sent, part) for part in self.parts]
+
+    def map(self, function: Callable[[Batch], Result]) -> list[Result]:
+        return self._compute(self._mapped(function))
+
+    def on_sample(
+        self, owner: torch.nn.Module, function: Callable[[Batch], Result], frames: int = SAMPLE_FRAMES
+    ) -> Result:
+        sample = dask.delayed(join)(self._mapped(self._picker(frames)))
+        return self._in_turn(owner, function, [sample])[0]
+
+    def expectations(self, steps: Any) -> Any:
+        if not any(map(_keeps_own_sums, stock.walk(steps.model))):
+            return super().expectations(steps)
+        # Only the emission knows how to add to its sums, so it visits the frames.
+        return self._in_turn(steps.model, partial(_absorbed, steps), self.parts)
+
+    def _in_turn(
+        self, owner: torch.nn.Module, function: Callable[[Batch], Any], parts: list[Any]
+    ) -> list[Any]:
+        """Call `function`, which changes `owner`, on one part after another, and bring the changes back."""
+        modules = list({id(module): module for module in stock.walk(owner)}.values())
+        sent, results = _sent((function, modules)), []
+        for part in parts:
+            sent, result = dask.delayed(_visit, nout=2)(sent, part)
+            results.append(result)
+        changed, *results = self._compute([sent, *results])
+        _adopt(modules, cloudpickle.loads(changed)[1])
+        return results
+
+
+@contextmanager
+def on_scheduler(address: str, paths: Sequence[Any], features: Callable[[Any], Any]) -> Iterator[OnWorkers]:
+    """`features(path)` of each path, computed and kept by the workers of the scheduler at `address`.
+
+    The workers must be able to read the paths, and have thmm_ext installed.
+    """
+    try:
+        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"No Dask scheduler answers at {address!r} ({error}). Give the address that `dask scheduler` prints."
+        ) from error
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=CONNECT_SECONDS)
+        except TimeoutError as error:
+            raise ValueError(
+                f"The scheduler at {address!r} has no workers. Start one with `dask worker`."
+            ) from error
+        size = min(FILES_A_PARTITION, max(-(-len(paths) // (2 * sum(client.nthreads().values()))), 1))
+        bag = require("dask.bag", "dask").from_sequence(paths, partition_size=size)
+        yield OnWorkers(bag.map(features), client=client)
+
+
+def _default_client() -> Any:
+    try:
+        return distributed.get_client()
+    except ValueError:
+        return None
+
+
+def _partitions(X: Any) -> list[Any]:
+    if isinstance(X, require("dask.bag", "dask").Bag):
+        return [dask.delayed(list)(part) for part in X.to_delayed()]
+    if getattr(X, "ndim", None) != 3 or not hasattr(X, "rechunk"):
+        raise ValueError(
+            "A Dask collection must be a Bag of (frames, features) sequences, or an Array of shape "
+            "(sequences, frames, features)."
+        )
+    return list(X.rechunk({1: -1, 2: -1}).to_delayed().ravel())
+
+
+def _describe(part: Any) -> tuple[int, int | None, tuple[str, ...] | None]:
+    """How many sequences there are, and the first one's width and column names."""
+    first = part[0] if len(part) else None
+    shape, names = getattr(first, "shape", ()), getattr(first, "columns", None)
+    return len(part), shape[1] if len(shape) == 2 else None, None if names is None else tuple(map(str, names))
+
+
+def _pack(width: int | None, weights: Any, columns: Any, first: int, part: Any) -> Batch:
+    batch = as_batch(part, width, weights, columns=columns, first=first)
+    return replace(batch, numbers=np.arange(first, first + len(batch)))
+
+
+def _take(rows: IndexArray, first: int, batch: Batch) -> Batch:
+    return replace(batch.take(rows), numbers=np.arange(first, first + len(rows)))
+
+
+def _sent(value: Any) -> Any:
+    """As bytes, so that each task has a model of its own, whichever threads the tasks share."""
+    return dask.delayed(cloudpickle.dumps(value), traverse=False)
+
+
+def _call(function: bytes, batch: Batch) -> Any:
+    return cloudpickle.loads(function)(batch)
+
+
+def _visit(sent: bytes, batch: Batch) -> tuple[bytes, Any]:
+    function, modules = cloudpickle.loads(sent)
+    result = function(batch)
+    return cloudpickle.dumps((function, modules)), result
+
+
+def _absorbed(steps: Any, batch: Batch) -> Statistics:
+    return steps.absorb(steps.expect(batch))
+
+
+def _keeps_own_sums(part: Any) -> bool:
+    holds_others = stock.is_sequence_model(part) or is_mixture(part)
+    return hasattr(type(part), "summarize") and not holds_others and kind_of(part)[0] is Custom
+
+
+def _adopt(modules: list[Any], twins: list[Any]) -> None:
+    """Give each module its twin's state, in place, so that ties and the caller's references hold."""
+    memo: dict[int, Any] = {id(twin): module for module, twin in zip(modules, twins, strict=True)}
+    for module, twin in zip(modules, twins, strict=True):
+        for name, tensor in stock.own_parameters(module).items():
+            if (theirs := stock.own_parameters(twin).get(name)) is not None:
+                tensor.data, memo[id(theirs)] = theirs.data, tensor
+    for module, twin in zip(modules, twins, strict=True):
+        kept = {name: value for name, value in vars(module).items() if name in ("random_state", "_recipe")}
+        state = copy.deepcopy({name: value for name, value in vars(twin).items() if name not in kept}, memo)
+        vars(module).clear()
+        vars(module).update(state | kept)

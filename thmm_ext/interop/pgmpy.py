@@ -1,0 +1,181 @@
+"""A chain model unrolled over time as a pgmpy Bayesian network."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from pomegranate.distributions import Categorical
+
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.group import FLOAT64
+from thmm_ext.emissions.kinds import is_mixture
+from thmm_ext.emissions.nested import order_of
+from thmm_ext.emissions.stock import walk
+from thmm_ext.emissions.temporal import TemporalCategorical
+from thmm_ext.inference import arguments
+from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.chunks import require_memory
+from thmm_ext.inference.validation import as_batch
+from thmm_ext.models.markov import MarkovModel
+from thmm_ext.models.temporal_gmm import TemporalGMM
+
+
+def to_pgmpy(model: Any, length: int, frames: Any = None) -> Any:
+    """The DiscreteBayesianNetwork of a TemporalHMM or TemporalGMM over `length` frames.
+
+    Its nodes, for t from 0, are "state_t", "component_t" where states have components, and "x_t". A discrete
+    model's "x_t" is the symbol, or "x_t_i" that of feature i. For any other model pass one sequence as
+    `frames`: "x_t" is then true with a probability in proportion to that frame's density.
+
+    Pass `network.evidence` to queries. It holds the frames and, for a model with `ends`, that the sequence
+    "continues_t" and then "ends". The log-likelihood is that of the evidence plus `network.log_scale`.
+    """
+    if not isinstance(model, MarkovModel):
+        raise ValueError(
+            f"A {type(model).__name__} has no discrete states. Give a TemporalHMM or TemporalGMM."
+        )
+    if getattr(model, "max_duration", None) is not None:
+        raise ValueError("This model has explicit durations, which a chain of states cannot hold.")
+    batch = None if frames is None else model._batch([frames])
+    if batch is not None and len(batch.frames) != arguments.count("length", length):
+        raise ValueError(f"length is {length}, but there are {len(batch.frames)} frames.")
+    graph = _Unrolled(model, arguments.count("length", length))
+    graph.add_hidden()
+    n_symbols = _count_symbols(model)
+    # A gap restarts an emission's history, where a network of symbols would sum over it.
+    if n_symbols and (batch is None or not (batch.gaps and order_of(model))):
+        graph.add_symbols(n_symbols, batch)
+    elif batch is not None:
+        graph.add_frames(batch)
+    return graph.finished()
+
+
+def _count_symbols(model: Any) -> int | None:
+    """The size of the alphabet, if every cell emits symbols, each feature's on its own."""
+    cells = [model]
+    for _ in range(1 if isinstance(model, TemporalGMM) else 2):
+        cells = [part for cell in cells for part in (cell.distributions if _splits(cell) else [cell])]
+    leaves = [part for cell in cells for part in (walk(cell) if model.d == 1 else [cell])]
+    leaves = [leaf for leaf in leaves if model.d > 1 or not (is_mixture(leaf) or hasattr(leaf, "__len__"))]
+    if not all(isinstance(leaf, Categorical | TemporalCategorical) for leaf in leaves):
+        return None
+    sizes = {leaf.n_keys if isinstance(leaf, Categorical) else leaf.n_symbols for leaf in leaves}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _splits(part: Any) -> bool:
+    return isinstance(part, MarkovModel) or is_mixture(part)
+
+
+class _Unrolled:
+    def __init__(self, model: Any, length: int) -> None:
+        self.model, self.length = model, length
+        self.tables: dict[str, tuple[list[str], Float64Array]] = {}  # parents, and (*parents, node)
+        self.evidence: dict[str, int] = {}
+        self.log_scale = 0.0
+        self.mixture = isinstance(model, TemporalGMM)
+        self.network = model._decoding_network(as_batch(np.zeros((1, 1, 1))), components=True)
+        self.nested = not self.mixture and self.network.chain.n_cells > model.k
+
+    def cell(self, t: int) -> list[str]:
+        if self.mixture:
+            return [f"component_{t}"]
+        return [f"state_{t}", f"component_{t}"][: 1 + self.nested]
+
+    def by_cell(self, values: Float64Array, fill: float) -> Float64Array:
+        """(cells, ...) with an axis for each node of a cell."""
+        if not self.nested:
+            return values
+        live = self.network.chain.live
+        out = np.full((*live.shape, *values.shape[1:]), fill)
+        out[live] = values
+        return out
+
+    def observe(self, node: str, parents: list[str], logs: Float64Array) -> None:
+        """A node that is known to be true, which weighs its parents by exp(logs)."""
+        top = float(logs.max()) if logs.max() > -np.inf else 0.0
+        likelihood = np.exp(logs - top)
+        self.tables[node] = parents, np.stack([1 - likelihood, likelihood], axis=-1)
+        self.evidence[node], self.log_scale = 1, self.log_scale + top
+
+    def add(self, node: str, parents: list[str], weights: Float64Array) -> None:
+        """A node and its table. Rows that nothing can reach are made even."""
+        sums = weights.sum(axis=-1, keepdims=True)
+        self.tables[node] = (
+            parents,
+            np.where(sums > 0, weights / np.where(sums > 0, sums, 1), 1 / weights.shape[-1]),
+        )
+
+    def add_hidden(self) -> None:
+        chain = self.network.chain if self.mixture else self.model._state_chain()
+        starts, edges = np.exp(chain.starts[0]), np.exp(chain.within[0])
+        self.add(self.cell(0)[0], [], starts)
+        self.log_scale += float(np.log(starts.sum()))
+        staying = np.logaddexp.reduce(chain.within[0], axis=1)
+        for t in range(1, self.length):
+            if self.mixture and not self.model.temporal:
+                self.add(self.cell(t)[0], [], starts)
+                continue
+            self.add(self.cell(t)[0], self.cell(t - 1)[:1], edges)
+            if np.abs(staying).max() > 1e-12:
+                self.observe(f"continues_{t - 1}", self.cell(t - 1)[:1], staying)
+        if getattr(self.model, "ends", None) is not None and self.length >= chain.shortest:
+            self.observe("ends", self.cell(self.length - 1)[:1], chain.ends[0])
+        if self.nested:
+            self._add_components()
+
+    def _add_components(self) -> None:
+        chain = self.network.chain
+        entry, within = np.exp(chain.entry), np.exp(chain.within)
+        memory = any(getattr(state, "temporal", False) for state in self.model.distributions)
+        require_memory(32 * len(entry) * within.size * self.length * memory, "The tables of components")
+        stays = np.eye(len(entry), dtype=bool)[:, :, None, None]
+        for t in range(self.length):
+            (state, component), before = self.cell(t), self.cell(t - 1)
+            if t == 0 or not memory:
+                self.add(component, [state], entry)
+            elif chain.shared:
+                self.add(component, [state, before[1]], within)
+            else:
+                self.add(component, [before[0], state, before[1]], np.where(stays, within, entry[:, None]))
+
+    def add_frames(self, batch: Batch) -> None:
+        logs = self.network.emissions.evaluate(Frames.of(batch), FLOAT64, 0)[:, : self.network.chain.n_cells]
+        for t, row in enumerate(logs):
+            self.observe(f"x_{t}", self.cell(t), self.by_cell(row, -np.inf))
+
+    def add_symbols(self, n: int, batch: Batch | None) -> None:
+        d, order = self.model.d, order_of(self.model)
+        if batch is not None:
+            self.model.log_probability(batch)  # this names a symbol that is not in the alphabet
+        for i in range(d):
+            names = [f"x_{t}" if d == 1 else f"x_{t}_{i}" for t in range(self.length)]
+            tables = [self._symbol_table(n, i, depth) for depth in range(min(order + 1, self.length))]
+            for t, name in enumerate(names):
+                self.add(name, self.cell(t) + names[max(t - order, 0) : t], tables[min(t, order)])
+                if batch is not None and not np.isnan(symbol := batch.frames[t, i]):
+                    self.evidence[name] = int(symbol)
+
+    def _symbol_table(self, n: int, feature: int, depth: int) -> Float64Array:
+        """(*cell, *earlier symbols, symbol), read off the emissions by scoring every such run."""
+        cells, runs = self.network.chain.n_cells, n ** (depth + 1)
+        require_memory(8 * runs * (depth + 1) * (cells + 16 + self.model.d), "The table of symbols")
+        values = np.full((runs, depth + 1, self.model.d), np.nan)
+        values[:, :, feature] = list(itertools.product(range(n), repeat=depth + 1))
+        logs = self.network.emissions.evaluate(Frames.of(as_batch(values)), FLOAT64, 0)
+        return self.by_cell(
+            np.exp(logs[depth :: depth + 1, :cells].T).reshape(cells, *[n] * (depth + 1)), 1.0
+        )
+
+    def finished(self) -> Any:
+        from pgmpy.factors.discrete import TabularCPD
+        from pgmpy.models import DiscreteBayesianNetwork
+
+        graph = DiscreteBayesianNetwork()
+        graph.add_nodes_from(self.tables)
+        for node, (parents, table) in self.tables.items():
+            graph.add_edges_from((parent, node) for parent in parents)
+            size = table.shape[-1]
+            graph.add_cpds(TabularCPD(node, size, table.reshape(-1, size).T, parents, list(table.shape[:-1])))
+        graph.evidence, graph.log_scale = self.evidence, self.log_scale
+        return graph

@@ -1,0 +1,213 @@
+"""The conformance suite for emissions."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.emissions import stock
+from thmm_ext.emissions.emission_set import emission_set
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.group import FLOAT64, Group, Settings, widened
+from thmm_ext.emissions.integration import integrals
+from thmm_ext.emissions.nested import order_of
+from thmm_ext.inference import arguments
+from thmm_ext.inference.batch import Float64Array, IndexArray
+from thmm_ext.inference.validation import as_batch
+from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.training.initialization import Starter
+
+MOST_FRAMES = 4000
+ROUNDING = 1e-3  # nats a frame, which sums in float32 stay within
+MANY = 1e4  # a weight that outweighs any prior
+ENOUGH = 300  # effective draws, with fewer of which an integral says nothing
+
+
+def check_emission(emission: Any, X: Any = None, random_state: Any = 0) -> None:
+    """Raise an AssertionError that lists what is wrong with an emission, as our models would use it.
+
+    `X` is some typical sequences, or one; by default they are drawn from the emission. It is left unchanged.
+    The density must integrate to 1 and agree with `sample`. The statistics must honour weights, add across
+    batches and be forgotten by an update. An update must not lower the likelihood.
+    """
+    suite = _Suite(emission, X, arguments.generator(random_state))
+    checks = [suite.density]
+    if hasattr(emission, "summarize") and not stock.is_frozen(emission):
+        checks += [suite.weights, suite.batches, suite.forgetting, suite.likelihood]
+    faults = []
+    for check in checks:
+        try:
+            faults.append(check())
+        except ValueError as error:
+            faults.append(str(error))
+    if found := list(dict.fromkeys(filter(None, faults))):
+        raise AssertionError(f"{suite.name} fails as an emission:\n- " + "\n- ".join(found))
+
+
+class _Suite:
+    def __init__(self, emission: Any, X: Any, rng: np.random.Generator) -> None:
+        self.name, self.rng, self.order = type(emission).__name__, rng, order_of(emission)
+        self.emission = stock.copied(emission)
+        model = TemporalHMM([self.emission])
+        if X is None and not (model._ready() and (model.d or not self.order)):
+            raise ValueError(
+                f"This {self.name} lacks parameters to draw frames from. Pass some sequences as X."
+            )
+        if X is None:
+            X = model.sample(MOST_FRAMES // 10, 10 + self.order, rng)
+        batch = as_batch([X] if getattr(X, "ndim", None) == 2 else X, model.d)
+        if not model._ready():
+            Starter(batch, Settings(), rng).start([self.emission], np.zeros(len(batch.frames), np.int64))
+        frames = Frames.of(batch)
+        joined = np.concatenate([frames.values[:, None], frames.past(self.order)], axis=1, dtype=np.float64)
+        joined = joined[~np.isnan(joined).any(axis=(1, 2))]
+        if len(joined) < 50:
+            raise ValueError(f"X has {len(joined)} complete frames with a complete past, but needs 50.")
+        joined = joined[rng.permutation(len(joined))[:MOST_FRAMES]]
+        self.frames = _frames(joined[:, 0], joined[:, 1:])
+        # Shares of the data that differ, so that mishandling them shows: by value, and by size of step.
+        steps = np.abs(joined[:, 0] - joined[:, -1]).sum(axis=1)
+        ranks = np.argsort(np.argsort(joined[:, 0, 0], kind="stable")) + np.argsort(np.argsort(steps)) * bool(
+            self.order
+        )
+        self.high = (ranks > np.median(ranks)) ^ (rng.random(len(ranks)) < 0.2)
+        self.ones = np.ones(len(joined))
+
+    def group(self, emission: Any) -> Group:
+        return emission_set([emission], [self.name])
+
+    def scores(self, emission: Any, frames: Frames | None = None) -> Float64Array:
+        return self.group(emission).evaluate(_fresh(frames or self.frames), FLOAT64, 0)[:, 0]
+
+    def updated(self, *batches: tuple[Frames, Float64Array], start: Any = None) -> Any:
+        """A copy after one update from these weighted batches."""
+        emission = stock.copied(self.emission if start is None else start)
+        group, parts = self.group(emission), []
+        for frames, weights in batches:
+            sums = group.accumulate(None, _fresh(frames), widened(weights[:, None], FLOAT64))
+            parts.append(group.absorb(group.statistics(sums, FLOAT64)))
+        group.update(sum(parts[1:], parts[0]), Settings(smoothing=0.0))
+        return emission
+
+    def rows(self, rows: IndexArray, weight: float = 1.0) -> tuple[Frames, Float64Array]:
+        return self.frames.take(rows), np.full(len(rows), weight)
+
+    def differ(self, one: Any, other: Any) -> bool:
+        first, second = self.scores(one), self.scores(other)
+        apart = ~np.isclose(first, second, rtol=ROUNDING, atol=ROUNDING)
+        return bool(apart.mean() > 0.01)
+
+    def drawn(self, emission: Any, past: Float64Array) -> Float64Array | None:
+        """A frame for each past, if the emission can sample."""
+        if not hasattr(emission, "sample"):
+            return None
+        try:
+            values = np.asarray(self.group(emission).draw(0, len(past), past, self.rng), np.float64)
+        except NotImplementedError:
+            return None
+        if (
+            values.shape != (shape := (len(past), self.frames.values.shape[1]))
+            or not np.isfinite(values).all()
+        ):
+            raise ValueError(
+                f"sample must return finite frames of shape {shape}; it returned {values.shape}."
+            )
+        return values
+
+    def density(self) -> str | None:
+        self.scores(self.emission)
+        pasts = self.frames.past(self.order)[: 2 if self.order else 1]
+        # A missing normaliser can be 1 at the first parameters, as with a variance of 1.
+        trains = hasattr(self.emission, "summarize")
+        for emission in [self.emission, *([self.updated((self.frames, self.ones))] if trains else [])]:
+            for past in pasts:
+                if fault := self._density_after(emission, past):
+                    return fault
+        return None
+
+    def _density_after(self, emission: Any, past: Float64Array) -> str | None:
+        drawn = self.drawn(emission, np.tile(past, (MOST_FRAMES, 1, 1)))
+        logs = partial(_after, partial(self.scores, emission), past)
+        found = []
+        for integral in integrals(logs, self.frames.values, drawn, self.rng):
+            if integral.effective < ENOUGH:
+                found.append(None)
+            elif abs(integral.total - 1) > 0.01 + 5 * integral.error:
+                found.append(integral.total)
+            elif drawn is not None and integral.distance(drawn) > 0.04 + 3 / integral.effective**0.5:
+                return "sample draws from another distribution than the one that log_probability scores."
+            else:
+                return None
+        if totals := [total for total in found if total is not None]:
+            return f"The density does not normalise: it integrates to about {totals[0]:.3g}, not 1."
+        warnings.warn(
+            f"The density of {self.name} could not be integrated, so it is unchecked.", stacklevel=4
+        )
+        return None
+
+    def weights(self) -> str | None:
+        counts = np.where(self.high, 3, self.rng.integers(0, 2, len(self.high)))
+        repeated = self.updated(self.rows(np.repeat(np.arange(len(counts)), counts)))
+        # Halves, since posteriors are not whole numbers.
+        if self.differ(self.updated((self.frames, counts.astype(float))), repeated) or self.differ(
+            self.updated((_twice(self.frames), np.tile(counts / 2, 2))), repeated
+        ):
+            return "The statistics mishandle sample_weight: a frame of weight 3 must count as 3 of weight 1."
+        return None
+
+    def batches(self) -> str | None:
+        split = self.updated(self.rows(np.flatnonzero(self.high)), self.rows(np.flatnonzero(~self.high)[::2]))
+        both = np.concatenate([np.flatnonzero(self.high), np.flatnonzero(~self.high)[::2]])
+        if self.differ(split, self.updated(self.rows(both))):
+            return "The statistics do not add across batches: two calls of summarize must equal one on both."
+        return None
+
+    def forgetting(self) -> str | None:
+        high, low = np.flatnonzero(self.high), np.flatnonzero(~self.high)
+
+        def scale_matters(start: Any) -> bool:
+            return self.differ(*(self.updated(self.rows(low, w * MANY), start=start) for w in (1, 10)))
+
+        if scale_matters(self.updated(self.rows(high, MANY))) and not scale_matters(None):
+            return "from_summaries does not forget the statistics: they reach the next update."
+        return None
+
+    def likelihood(self) -> str | None:
+        emission, past = self.emission, self.frames.past(self.order)
+        past = past[self.rng.integers(len(past), size=MOST_FRAMES)]
+        for _ in range(3):
+            # On its own draws an emission is nearly at its best already, so a biased update shows.
+            drawn = self.drawn(emission, past)
+            for frames in [self.frames, *([] if drawn is None else [_frames(drawn, past)])]:
+                before = self.scores(emission, frames).mean()
+                after = max(
+                    self.scores(
+                        self.updated((frames, np.full(len(frames), w)), start=emission), frames
+                    ).mean()
+                    for w in (1.0, MANY)
+                )
+                if after < before - ROUNDING:
+                    return f"An update lowers the likelihood, from {before:.5g} to {after:.5g} a frame."
+            emission = self.updated((self.frames, self.ones), start=emission)
+        return None
+
+
+def _frames(values: Float64Array, past: Float64Array) -> Frames:
+    return Frames(np.ascontiguousarray(values), False, lambda order: past[:, :order])
+
+
+def _fresh(frames: Frames) -> Frames:
+    """The frames without what earlier parameters left in their memo."""
+    return frames.take(np.arange(len(frames)))
+
+
+def _twice(frames: Frames) -> Frames:
+    return frames.take(np.tile(np.arange(len(frames)), 2))
+
+
+def _after(
+    scores: Callable[[Frames], Float64Array], past: Float64Array, values: Float64Array
+) -> Float64Array:
+    return scores(_frames(values, np.tile(past, (len(values), 1, 1))))
