@@ -17,7 +17,7 @@ from thmm_ext.inference.semimarkov_search import FirstPass
 from thmm_ext.models.durations import LogGaussianDurations
 from thmm_ext.models.mgram import MGram
 
-BEAM = 5.0  # in nats of the label model
+BEAM = 6.0  # in nats of the label model
 WINDOW = 4000  # frames searched at once, which bounds the memory
 MARGIN = 300  # frames at a window's end whose boundaries are left to the next window
 
