@@ -13,6 +13,7 @@ from thmm_ext.emissions.nested import order_of
 from thmm_ext.emissions.probabilities import as_logs, check_sums, count_free, log, reestimate
 from thmm_ext.emissions.stack import NormalStack, members
 from thmm_ext.emissions.tables import update_chain
+from thmm_ext.emissions.temporal import AutoregressiveNormal
 from thmm_ext.inference import arguments, recursions
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.chain import Chain
@@ -27,7 +28,13 @@ from thmm_ext.training.em import History
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import Source
 
-COVARIANCE_TYPES = ("diag", "full")
+
+def gaussians(n: int, covariance_type: str, order: int) -> Any:
+    """The n untrained Gaussians of a factory."""
+    arguments.choice("covariance_type", covariance_type, ("diag", "full"))
+    if arguments.count("order", order, least=0):
+        return [AutoregressiveNormal(order, covariance_type=covariance_type) for _ in range(n)]
+    return NormalStack(n, covariance_type)
 
 
 class TemporalGMM(MarkovModel, GeneralMixtureModel):
@@ -83,10 +90,16 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
 
     @classmethod
     @remembered
-    def gaussian(cls, n_components: int, covariance_type: str = "diag", **options: Any) -> Self:
-        """A temporal mixture of Gaussians with "diag" or "full" covariances."""
-        arguments.choice("covariance_type", covariance_type, COVARIANCE_TYPES)
-        return cls(NormalStack(arguments.count("n_components", n_components), covariance_type), **options)
+    def gaussian(
+        cls, n_components: int, covariance_type: str = "diag", order: int = 0, **options: Any
+    ) -> Self:
+        """A temporal mixture of Gaussians with "diag" or "full" covariances.
+
+        With an `order`, each is an AutoregressiveNormal, whose mean follows that many earlier frames.
+        """
+        return cls(
+            gaussians(arguments.count("n_components", n_components), covariance_type, order), **options
+        )
 
     @property
     def k(self) -> int:

@@ -19,7 +19,7 @@ from thmm_ext.emissions.probabilities import (
     log,
     reestimate,
 )
-from thmm_ext.emissions.stack import NormalStack, members
+from thmm_ext.emissions.stack import members
 from thmm_ext.emissions.temporal import TemporalCategorical
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
@@ -31,7 +31,7 @@ from thmm_ext.models.dense_hmm import DenseMethods
 from thmm_ext.models.network import Network
 from thmm_ext.models.recipe import remembered
 from thmm_ext.models.starting import guesses, start_from_best
-from thmm_ext.models.temporal_gmm import COVARIANCE_TYPES, TemporalGMM
+from thmm_ext.models.temporal_gmm import TemporalGMM, gaussians
 from thmm_ext.training.clustering import flat_start, transitions
 from thmm_ext.training.em import run_em
 from thmm_ext.training.initialization import Starter, holds_symbols
@@ -103,20 +103,21 @@ class TemporalHMM(DenseMethods):
         temporal: bool = True,
         shared: bool = False,
         covariance_type: str = "diag",
+        order: int = 0,
         **options: Any,
     ) -> Self:
         """States with `n_components` Gaussians each or, if `shared`, with one codebook of that many for all.
 
         `temporal=False` gives the ordinary GMM-HMM, and one component the ordinary Gaussian HMM.
+        With an `order`, each Gaussian is an AutoregressiveNormal, which sees that many earlier frames.
         """
-        arguments.choice("covariance_type", covariance_type, COVARIANCE_TYPES)
         n, k = arguments.count("n_states", n_states), arguments.count("n_components", n_components)
         if k == 1 and not shared:
-            return cls._around(NormalStack(n, covariance_type), topology=topology, **options)
+            return cls._around(gaussians(n, covariance_type, order), topology=topology, **options)
         stacks = (
-            [NormalStack(k, covariance_type)] * n
+            [gaussians(k, covariance_type, order)] * n
             if shared
-            else [NormalStack(k, covariance_type) for _ in range(n)]
+            else [gaussians(k, covariance_type, order) for _ in range(n)]
         )
         own = {name: options[name] for name in ("inertia", "frozen") if name in options}
         states = [TemporalGMM(stack, temporal=temporal, **own) for stack in stacks]
@@ -239,9 +240,7 @@ class TemporalHMM(DenseMethods):
     def _count_chain_parameters(self) -> int:
         inner = {state for state in members(self.distributions) if coupling.has_memory(state)}
         own = sum(map(count_free, self._probabilities())) + state_durations.extra_parameters(self)
-        return own + sum(
-            state._count_chain_parameters() for state in inner
-        )
+        return own + sum(state._count_chain_parameters() for state in inner)
 
     # Starting
 
