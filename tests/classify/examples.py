@@ -16,6 +16,7 @@ MODELS = {
     "shared": lambda: H.gaussian(2, 3, shared=True, **QUICK),
     "durations": lambda: H.gaussian(2, max_duration=4, **QUICK),
     "autoregressive": lambda: G([te.AutoregressiveNormal(), te.AutoregressiveNormal(2)], **QUICK),
+    "autoregressive-hmm": lambda: H.gaussian(2, 2, shared=True, order=1, **QUICK),
     "mixed": lambda: H([StudentT(5), Normal()], **QUICK),
     "ldm": lambda: te.LinearDynamicModel(2, **QUICK),
 }

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from pomegranate.distributions import Normal
@@ -9,6 +11,7 @@ from scipy.stats import norm
 import thmm_ext as te
 from tests.classify.examples import MODELS, QUICK, G, H, corpus, sticky
 from thmm_ext.classify.discriminative import train_mmi
+from thmm_ext.classify.per_class import fit_per_class, score_per_class
 from thmm_ext.inference.validation import as_batch
 
 
@@ -24,7 +27,7 @@ def test_the_objective_is_the_log_posterior_and_rises(name):
         X = [np.digitize(x[:, :1], [-0.5, 0.5]) for x in X]
     classifier = te.SequenceClassifier(MODELS.get(name, lambda: H.discrete(2, 3, **QUICK))()).fit(X, y)
     before = objective(classifier, X, y, 0.5)
-    history = classifier.fit_mmi(X, y, iterations=3, scale=0.5).mmi_objective_
+    history = classifier.fit_mmi(X, y, iterations=3, scale=0.5, parts=True).mmi_objective_
     assert len(history) == 4 and (np.diff(history) > 0).all()
     assert [history[0], history[-1]] == approx([before, objective(classifier, X, y, 0.5)])
 
@@ -42,7 +45,9 @@ def test_it_reaches_the_optimum_that_a_general_optimiser_finds():
 
     best = -minimize(negative, [0, 1, 0, 0]).fun
     models = te.SequenceClassifier(Normal()).fit(x[:, None, None], y).models_
-    found = train_mmi(models, as_batch(x[:, None, None]), y, context, iterations=60, scale=1.0).objective
+    found = train_mmi(
+        models, as_batch(x[:, None, None]), y, context, iterations=60, scale=1.0, parts=True
+    ).objective
     assert best - found[-1] < 0.05 * (best - found[0])
 
 
@@ -89,3 +94,13 @@ def test_calibration_on_few_and_faultless_sequences_is_not_certain_of_everything
     assert (
         0.9 < np.median(classifier.predict_proba(corpus(20, "ab", apart=5, seed=2)[0]).max(axis=1)) < 0.9999
     )
+
+
+def test_it_trains_the_models_of_segments_with_the_frames_before_them():
+    X, _ = corpus(20, "ab", apart=0.3)
+    segments = replace(as_batch([x[1:] for x in X]), before=np.array([x[:1] for x in X]))
+    labels = np.arange(20) % 2
+    models = fit_per_class(H.gaussian(2, topology="left-right", order=1, **QUICK), segments, labels, 2)
+    trained = train_mmi(models, segments, labels, iterations=2)
+    logs = log_softmax(trained.scale * score_per_class(trained.models, segments), axis=1)
+    assert trained.objective[0] < trained.objective[-1] == approx(logs[np.arange(20), labels].mean())

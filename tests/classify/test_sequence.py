@@ -234,3 +234,14 @@ def test_one_codebook_tells_classes_apart_by_order_alone(estimator):
 def test_bad_arguments(model, options, message):
     with pytest.raises(ValueError, match=message):
         Classifier(model, **options).fit(*corpus())
+
+
+@pytest.mark.parametrize("options", [{}, {"adapt": True}])
+def test_a_dask_collection_a_class(options):
+    dask, bag = pytest.importorskip("dask"), pytest.importorskip("dask.bag")
+    X, y = corpus(12, "ab")
+    classifier = Classifier(gaussian(), **options)
+    expected = clone(classifier).fit(X, y).log_likelihoods(X)
+    with dask.config.set(scheduler="synchronous"):
+        classifier.fit_batches({k: bag.from_sequence(X[i::2], npartitions=2) for i, k in enumerate("ab")})
+        assert classifier.log_likelihoods(bag.from_sequence(X, npartitions=3)) == approx(expected)

@@ -20,7 +20,8 @@ from thmm_ext.training.adaptation import held_parameters
 from thmm_ext.training.mmi import ExtendedBaumWelch
 
 ITERATIONS = 4
-LEAD = 2.0  # nats by which the best class typically leads, once the scores are scaled
+PARTS = ("means", "weights", "chain")  # variances fit the training speakers, and then fail on new ones
+LEAD = 4.0  # nats by which the best class typically leads, once the scores are scaled
 DAMPING, BALLAST = 2.0, 10.0
 RETREATS = 4  # times that a step which lowers the objective is tried again, at a quarter of its size
 NEGLIGIBLE = 1e-3  # of a class's largest error: sequences with less are left out of its statistics
@@ -39,7 +40,7 @@ def train_mmi(
     log_priors: Any = 0.0,
     iterations: int = ITERATIONS,
     scale: float | None = None,
-    parts: Any = True,
+    parts: Any = PARTS,
 ) -> Discriminated:
     """Copies of `models` under which softmax(scale * log-likelihoods + log_priors) favours `labels` more.
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from pomegranate.distributions import Categorical, IndependentComponents
 from pomegranate.gmm import GeneralMixtureModel
 from sklearn.base import clone
@@ -113,7 +114,8 @@ def score_per_class(models: Sequence[Any], batch: Batch, best_path: bool = False
     def score(model: Any) -> Float64Array:
         if best_path and isinstance(model, MarkovModel):
             return model.best_path_log_probability(batch).numpy()
-        return model.log_probability(batch).numpy(force=True)
+        with torch.no_grad():
+            return model.log_probability(batch).numpy(force=True)
 
     # Few classes would leave threads idle, and a small batch is scored before a thread wakes.
     side_by_side = len(models) >= 8 and batch.frames.size >= 8192

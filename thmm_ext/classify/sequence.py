@@ -150,12 +150,12 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         *,
         iterations: int = discriminative.ITERATIONS,
         scale: float | None = None,
-        parts: Any = True,
+        parts: Any = discriminative.PARTS,
     ) -> Self:
         """Train the fitted models against each other, to raise the posterior of the right class.
 
         Log-likelihoods are multiplied by `scale` meanwhile, by default so that the best class typically
-        leads by 2 nats. `mmi_objective_` records the rise. Any calibration and threshold are dropped.
+        leads by 4 nats. `mmi_objective_` records the rise. Any calibration and threshold are dropped.
         """
         batch = self._packed(X, sample_weight)
         batch, labels = weighted(batch, known_positions(y, len(batch), self.classes_))

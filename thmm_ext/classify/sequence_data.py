@@ -95,13 +95,14 @@ def from_sources(given: Mapping[Any, Any], columns: Any) -> ClassData:
     sizes, n_features = [], None
     for name in names:
         with naming(f"class {name!r}"):
-            source = as_source(by_label[name])
-            found = list(_Aligned(source, n_features, columns).map(_describe))
+            source = as_source(by_label[name], n_features, columns=columns)
+            found = list(source.map(partial(_describe, n_features, columns)))
             sizes.append(np.sum([size for size, _, _ in found], axis=0))
             if not sizes[-1][1] > 0:
                 raise ValueError("Every sequence has the weight 0, so there is nothing to fit.")
-        n_features, columns = found[0][1:]
-        sources.append(_Aligned(source, n_features, columns))
+        n_features, own = found[0][1:]
+        columns = columns or own
+        sources.append(source if own in (None, columns) else _Aligned(source, n_features, columns))
     assert n_features is not None
     sequences, counts, frames = np.transpose(sizes)
     pooled = _Pooled(sources, offsets_of(sequences.astype(np.int64)))
@@ -156,7 +157,8 @@ def _on_renumbered(function: Callable[[Batch], Result], first: int, batch: Batch
     return function(replace(batch, numbers=first + numbers, weights=weights))
 
 
-def _describe(batch: Batch) -> tuple[list[float], int, Any]:
+def _describe(n_features: int | None, columns: Any, batch: Batch) -> tuple[list[float], int, Any]:
+    aligned(batch, n_features, columns)  # for its errors
     weight = len(batch) if batch.weights is None else batch.weights.sum()
     return [len(batch), weight, len(batch.frames)], batch.n_features, batch.columns
 
