@@ -15,9 +15,11 @@ from thmm_ext.speech.labels import read_labels, read_mlf
 from thmm_ext.speech.layouts import class_corpus, find_audio, splits
 from thmm_ext.speech.segments import Labels, Segment
 from thmm_ext.speech.textgrid import write_textgrid
+from thmm_ext.speech.trained import AudioClassifier
 
 __all__ = [
     "Audio",
+    "AudioClassifier",
     "FrontEnd",
     "Labels",
     "Recording",
