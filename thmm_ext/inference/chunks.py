@@ -51,14 +51,15 @@ def aligned(rows: int, columns: int, dtype: np.dtype, always: bool = False) -> F
     return np.ndarray((rows, columns), dtype, raw, -raw.ctypes.data % 64)
 
 
+def total_memory() -> float:
+    """The machine's bytes, or inf where they cannot be asked for."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else np.inf
+
+
 def require_memory(size: int, what: str) -> None:
     """Refuse at once what the machine cannot hold, rather than be killed part of the way through."""
-    if size > 1 << 30 and hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if size > memory:
-            raise MemoryError(
-                f"{what} would take {size / 1e9:,.1f} GB; this machine has {memory / 1e9:.1f} GB."
-            )
+    if size > 1 << 30 and size > (memory := total_memory()):
+        raise MemoryError(f"{what} would take {size / 1e9:,.1f} GB; this machine has {memory / 1e9:.1f} GB.")
 
 
 class Chunk(NamedTuple):

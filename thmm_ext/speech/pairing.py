@@ -12,6 +12,7 @@ from thmm_ext.speech.segments import Labels, normalized
 
 # The formats that we write come late, so that predictions saved in a corpus do not displace its labels.
 SUFFIXES = (".phn", ".lab", ".mlf", ".rec", ".textgrid", ".ctm", ".txt")
+_OUR_ENDINGS = (".predicted.ctm", ".predicted.textgrid", ".aligned.ctm", ".aligned.textgrid")
 _AUDIO_FOLDERS = ("wav", "wavs", "audio", "flac", "ogg", "mp3", "sph", "train", "dev", "test")
 _LABEL_FOLDERS = ("lab", "labs", "label", "labels", "phn", "textgrid", "textgrids", "alignments")
 
@@ -21,9 +22,11 @@ Key = tuple[str, ...]
 class LabelIndex:
     """The label files of a corpus, arranged so that a recording's are found in constant time."""
 
-    def __init__(self, root: Path, labels: Path | None, tier: str | int | None) -> None:
+    def __init__(self, root: Path, labels: Path | None, tier: str | int | None, deep: bool = True) -> None:
         self._tier = tier
-        files = list(walk(root.resolve()))
+        found = walk(root.resolve()) if deep else filter(Path.is_file, sorted(root.resolve().glob("[!.]*")))
+        # What the command line wrote beside a recording is no reference, unless it is named as one.
+        files = [path for path in found if not path.name.lower().endswith(_OUR_ENDINGS)]
         self._root, self._resolved = root, root.resolve()
         audio = [path for path in files if path.suffix.lower() in AUDIO_SUFFIXES]
         audio_folders = {path.parent for path in audio}

@@ -1,0 +1,38 @@
+"""What only a process of its own shows."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+THMM = [sys.executable, "-m", "thmm_ext"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+def test_help_imports_nothing_heavy():
+    run = subprocess.run([sys.executable, "-X", "importtime", *THMM[1:], "train", "--help"], **PIPES)
+    assert "--components" in run.stdout
+    assert not {"numpy", "torch"} & {line.split()[-1] for line in run.stderr.splitlines()}
+
+
+def test_reading_ahead_gives_the_same_model_and_a_closed_pipe_is_quiet(voices, voice_model, tmp_path):
+    arguments = ["train", voices, "-o", tmp_path / "m", "--model", "temporal-gmm", "--components", "2"]
+    with subprocess.Popen([*THMM, *arguments], **PIPES) as process:
+        process.stdout.close()
+        assert process.stderr.read() == ""
+    assert (tmp_path / "m").read_bytes() == voice_model.read_bytes()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_ctrl_c_leaves_the_old_model_and_no_traceback(voices, voice_model, tmp_path):
+    shutil.copy(voice_model, tmp_path / "m")
+    arguments = ["train", voices, "-o", tmp_path / "m", "--states", "2"]
+    reset = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen([*THMM, *arguments], **PIPES, **reset) as process:
+        assert "chooses its own sizes" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(), process.returncode) == (("", ""), 130)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [voice_model.read_bytes()]

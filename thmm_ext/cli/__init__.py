@@ -1,0 +1,54 @@
+"""The `thmm` command. Nothing heavy is imported until the arguments have been read."""
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from thmm_ext.cli.console import INTERRUPTED, complain, stop_at_once
+from thmm_ext.cli.options import parse
+
+BROKEN_PIPE = 141
+
+
+def main(argv: Sequence[Any] | None = None) -> int:
+    """Run one command and return its exit status. As the program itself, exit with that status."""
+    if argv is not None or getattr(sys.modules["__main__"], "main", None) is not main:
+        return _run(argv)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, stop_at_once)
+    if hasattr(sys.stdout, "reconfigure"):  # a name that the terminal cannot show is no reason to fail
+        sys.stdout.reconfigure(errors="backslashreplace")
+    os._exit(_run(None))  # taking torch apart again would add about a second
+
+
+def _run(argv: Sequence[Any] | None) -> int:
+    try:
+        options = parse(None if argv is None else [str(argument) for argument in argv])
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            import_module(f"thmm_ext.cli.{options.module}").run(options)
+        print(end="", flush=True)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        return BROKEN_PIPE
+    except Exception as error:
+        if os.environ.get("THMM_TRACEBACK"):
+            raise
+        complain(f"error: {_explain(error)}")
+        return 1
+    return 0
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, ValueError | ImportError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return f"Out of memory. {error} Use a smaller model or shorter recordings."
+    return f"{type(error).__name__}: {error}. Set THMM_TRACEBACK=1 to see where this arose."

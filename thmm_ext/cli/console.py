@@ -1,0 +1,62 @@
+"""Messages, tables and Ctrl-C."""
+
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unicodedata import category
+
+INTERRUPTED = 130
+
+
+def printable(value: Any) -> str:
+    """One line with no control codes, whatever a file or a label is called."""
+    return "".join(ascii(c)[1:-1] if category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in str(value))
+
+
+def complain(message: str) -> None:
+    with suppress(OSError):
+        print(f"thmm: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        print("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip())
+
+
+def stop_at_once(*_: Any) -> None:
+    """A KeyboardInterrupt would wait for other threads, and can crash an extension that is being imported."""
+    os._exit(INTERRUPTED)
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """While a file is being written, Ctrl-C first removes the unfinished copy."""
+    if signal.getsignal(signal.SIGINT) is not stop_at_once:
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, stop_at_once)
+
+
+def check_writable(path: Path) -> None:
+    """Find out now, not after the work, whether the file can be made."""
+    target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path}: this is a folder or a device. Give the name of a file.")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise ValueError(f"{path}: this file is read-only. Give another name with -o.")
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise ValueError(
+            f"{path}: cannot write in {path.parent} ({error.strerror}). Give another place with -o."
+        ) from None

@@ -1,0 +1,102 @@
+"""The commands' arguments."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from thmm_ext.cli.console import printable
+
+MODELS = ("gmm", "temporal-gmm", "gmm-hmm", "temporal-hmm", "ldm")
+RULES = ("product", "sum", "min", "max", "min-entropy", "inverse-entropy", "dempster-shafer", "likelihood")
+
+
+class _Parser(argparse.ArgumentParser):
+    def print_help(self, file: Any = None) -> None:
+        print(self.format_help(), end="", file=file, flush=True)  # a closed pipe shows now, not at exit
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"thmm: error: {printable(message)}. See {self.prog} --help.\n")
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="thmm", description="Classify and label recordings with temporal models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, summary: str) -> Any:
+        found = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        found.set_defaults(command=name, module=module)
+        if module in ("evaluate", "predict"):
+            found.add_argument("model", type=Path, metavar="MODEL", help="a file that thmm train wrote")
+        return found.add_argument
+
+    command("demo", "demo", "identify nine speakers in data that comes with the package")
+    _training(command("train", "train", "train a classifier on a folder of recordings"))
+    _evaluation(command("eval", "evaluate", "measure a model's error rate on a folder of recordings"))
+    add = command("predict", "predict", "label recordings, or the segments in them")
+    _output(add)
+    add("--recognize", action="store_true", help="find boundaries even where label files give them")
+    add("--json", action="store_true", help="print the results as JSON")
+    _output(command("align", "predict", "find the times of the labels in each recording's transcript"))
+    return parser.parse_args(argv)
+
+
+def _training(add: Any) -> None:
+    _corpus(add, "train")
+    add("-o", "--output", type=Path, required=True, metavar="MODEL", help="the model file to write")
+    names = f"auto (the default), {', '.join(MODELS)}; or several to combine, as in gmm-hmm,ldm"
+    add("--model", type=_models, metavar="NAME", help=names)
+    add("--components", type=_whole(1, 4096), metavar="N", help="Gaussians in a mixture (32) or a state (4)")
+    states = "states of an HMM (5, or 3 with --segments) or, with no HMM, of the LDM (12)"
+    add("--states", type=_whole(1, 512), metavar="N", help=states)
+    add("--topology", choices=("left-right", "ergodic"), default="left-right", help="of an HMM (left-right)")
+    add("--iterations", type=_whole(1, 10**6), metavar="N", help="the most EM iterations (20; 10 for a GMM)")
+    add("--segments", action="store_true", help="learn the labels in each recording's label file")
+    add("--dev", type=Path, metavar="DIR", help="held-out recordings, to fit scales and weights on")
+    add("--rule", choices=RULES, default="product", metavar="RULE", help=f"to combine by: {', '.join(RULES)}")
+    add("--paper", action="store_true", help="with --segments: Leutnant and Haeb-Umbach's fixed settings")
+    add("--seed", type=_whole(0, 2**32 - 1), default=0, metavar="N", help="of all randomness (0)")
+    add("--scheduler", metavar="ADDRESS", help="train on the workers of this Dask scheduler")
+
+
+def _evaluation(add: Any) -> None:
+    _corpus(add, "test")
+    add("--recognize", action="store_true", help="find boundaries too, and count errors by edit distance")
+    add("--fold", choices=("timit", "none"), help="fold 61 phones to 39 (done if the labels are TIMIT's)")
+    add("--json", action="store_true", help="print the results as JSON")
+
+
+def _corpus(add: Any, split: str) -> None:
+    add("corpus", type=Path, metavar="DIR", help="a folder of audio a class, or audio with label files")
+    add("--split", metavar="NAME", help=f"of a corpus that is divided, such as TIMIT ({split})")
+    _labels(add)
+
+
+def _output(add: Any) -> None:
+    add("files", type=Path, nargs="+", metavar="FILE", help="recordings, or folders of them")
+    where = "for segments: a folder, a .ctm or a .TextGrid (beside each recording)"
+    add("-o", "--output", type=Path, metavar="PATH", help=where)
+    add("--format", type=str.lower, choices=("textgrid", "ctm"), help="of the files written (textgrid)")
+    add("--force", action="store_true", help="replace files that are already at -o")
+    _labels(add)
+
+
+def _labels(add: Any) -> None:
+    add("--labels", type=Path, metavar="PATH", help="an MLF, a CTM or a folder, if labels lie elsewhere")
+    add("--tier", metavar="NAME", help="the TextGrid tier that holds the labels")
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return read
+
+
+def _models(text: str) -> list[str]:
+    names = list(dict.fromkeys(text.lower().replace("_", "-").replace(",", " ").split()))
+    if names != ["auto"] and not (names and set(names) <= set(MODELS)):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither auto nor a list of {', '.join(MODELS)}")
+    return names

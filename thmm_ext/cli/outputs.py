@@ -1,0 +1,69 @@
+"""Where segments are written, so that no labels of the user's are lost."""
+
+import os
+from argparse import Namespace
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from thmm_ext.cli.console import check_writable, writing
+from thmm_ext.speech import Segment, write_ctm, write_textgrid
+
+_SUFFIXES = {"textgrid": ".TextGrid", "ctm": ".ctm"}
+
+
+class Outputs:
+    """The file for each recording, checked before any work is done."""
+
+    def __init__(self, options: Namespace, paths: list[Path], references: set[Path]) -> None:
+        output = options.output
+        named = None if output is None or output.is_dir() else output.suffix.lower()[1:]
+        one_file = named in _SUFFIXES
+        self.format = options.format or (named if one_file else "textgrid")
+        if one_file and (named != self.format or (named == "textgrid" and len(paths) > 1)):
+            raise ValueError(
+                f"{output}: a .TextGrid holds one recording and a .ctm any number, each in its own format. "
+                "Give a folder with -o, or a name that fits."
+            )
+        self.names = _names(paths)
+        if output is None:
+            mark = ".aligned" if options.command == "align" else ".predicted"
+            self.targets = [path.with_suffix(mark + _SUFFIXES[self.format]) for path in paths]
+        else:
+            self.targets = [output if one_file else output / (n + _SUFFIXES[self.format]) for n in self.names]
+        owners: dict[Any, Path] = {}
+        for path, name, target in zip(paths, self.names, self.targets, strict=True):
+            if (owner := owners.setdefault((target, name), path)) != path:
+                raise ValueError(f"{path}: its labels would replace those of {owner}. Rename one of the two.")
+        for target in dict.fromkeys(self.targets):
+            if target.resolve() in references:
+                raise ValueError(
+                    f"{target}: this holds a recording's own labels. Give another place with -o."
+                )
+            if output is not None and target.exists() and not options.force:
+                raise ValueError(f"{target}: this file exists. Give another place with -o, or add --force.")
+        for target in dict.fromkeys(self.targets):
+            if output is not None and not one_file:
+                target.parent.mkdir(parents=True, exist_ok=True)
+            check_writable(target)
+
+    def write(self, segments: list[list[Segment]], confidences: list[Any], durations: list[float]) -> None:
+        files = defaultdict(list)
+        for number, target in enumerate(self.targets):
+            files[target].append(number)
+        with writing():
+            for target, numbers in files.items():
+                if self.format == "textgrid":
+                    write_textgrid(target, segments[numbers[0]], durations[numbers[0]])
+                    continue
+                scores = {self.names[i]: confidences[i] for i in numbers} if confidences else None
+                write_ctm(target, {self.names[i]: segments[i] for i in numbers}, scores)
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """The stems or, if those are not distinct, the paths from the folder that holds them all."""
+    if len({path.stem.casefold() for path in paths}) == len(paths):
+        return [path.stem for path in paths]
+    whole = [Path(os.path.abspath(path)) for path in paths]
+    common = os.path.commonpath([path.parent for path in whole])
+    return [path.relative_to(common).with_suffix("").as_posix() for path in whole]

@@ -1,0 +1,48 @@
+"""Error rates as JSON and as tables."""
+
+from collections import Counter
+from typing import Any
+
+from thmm_ext.classify.evaluation import edit_errors, error_rate, mcnemar
+from thmm_ext.cli.console import print_table, printable
+
+
+def rates(truths: list[Any], guesses: list[Any], rival: list[Any] | None = None) -> dict[str, Any]:
+    found = error_rate(truths, guesses)
+    result = {
+        "error_rate": found.rate,
+        "n": found.n,
+        "errors": found.errors,
+        "interval": [found.low, found.high],
+    }
+    return result if rival is None else result | {"p_value": mcnemar(truths, guesses, rival).p_value}
+
+
+def edit_rates(truths: list[list[Any]], guesses: list[list[Any]]) -> dict[str, Any]:
+    found = edit_errors(truths, guesses)._asdict()
+    errors = found["substitutions"] + found["deletions"] + found["insertions"]
+    return {"error_rate": found.pop("rate"), "n": found.pop("n"), "errors": errors, **found}
+
+
+def confusions(truths: list[Any], guesses: list[Any]) -> list[dict[str, Any]]:
+    """Each wrong pair, the commonest first."""
+    pairs = Counter(pair for pair in zip(truths, guesses, strict=True) if pair[0] != pair[1])
+    return [{"true": truth, "predicted": guess, "n": n} for (truth, guess), n in pairs.most_common()]
+
+
+def print_rates(systems: dict[str, dict[str, Any]], rival: str) -> None:
+    compared = any("p_value" in result for result in systems.values())
+    rows = [["model", "error", "95% interval", "errors", f"p against {rival}" if compared else ""]]
+    for name, result in systems.items():
+        interval, p = "{:.2%} to {:.2%}".format(*result["interval"]), result.get("p_value")
+        counts = f"{result['errors']} of {result['n']}"
+        rows.append(
+            [
+                printable(name),
+                f"{result['error_rate']:.2%}",
+                interval,
+                counts,
+                "" if p is None else f"{p:.2g}",
+            ]
+        )
+    print_table(rows)

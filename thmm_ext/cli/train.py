@@ -1,0 +1,153 @@
+"""`thmm train`."""
+
+import warnings
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import thmm_ext as te
+from thmm_ext.cli import recipes
+from thmm_ext.cli.console import check_writable, printable, writing
+from thmm_ext.cli.reading import read_frames, split_of
+from thmm_ext.speech import FrontEnd, Utterance, choose_sample_rate, class_corpus, segment_corpus, splits
+from thmm_ext.speech.layouts import AUDIO_SUFFIXES
+from thmm_ext.speech.pairing import SUFFIXES
+from thmm_ext.speech.store import FrameStore
+from thmm_ext.speech.trained import AudioClassifier
+
+COPIES = 8  # training in memory holds up to about this many copies of the features
+
+
+def run(options: Namespace) -> None:
+    _settle(options)
+    check_writable(options.output)
+    if options.output.exists() and options.output.suffix.lower() in {*AUDIO_SUFFIXES, *SUFFIXES}:
+        raise ValueError(
+            f"{options.output}: this is a recording or a label file. Give the model another name."
+        )
+    split = split_of(options.corpus, "train", options.split)
+    dev = None if options.dev is None else (options.dev, split_of(options.dev, "dev"))
+    if dev is None and split == "train" and "dev" in splits(options.corpus):
+        dev = options.corpus, "dev"
+    model, n = (_on_segments if options.segments else _on_recordings)(options, split, dev)
+    with writing():
+        te.save(model, options.output)
+    name, saved = ",".join(options.model), printable(options.output)
+    print(
+        f"Trained {name} for {len(model.classifier.classes_)} classes on {n} recordings at "
+        f"{model.front_end.sample_rate} Hz. Saved {saved}."
+    )
+    if len(weights := getattr(model.classifier, "weights_", {})) > 1:
+        print("Weights:", ", ".join(f"{name} {weight:.3g}" for name, weight in weights.items()))
+
+
+def _settle(options: Namespace) -> None:
+    """Fill in the model's name, and refuse options that do not go together."""
+    if options.model is None:
+        options.model = (
+            ["gmm-hmm", "ldm"] if options.paper else ["temporal-gmm" if options.scheduler else "auto"]
+        )
+    auto = options.model == ["auto"]
+    if options.scheduler and (options.segments or auto or len(options.model) > 1):
+        raise ValueError(
+            "--scheduler trains one named model of whole recordings, as with --model temporal-gmm."
+        )
+    if not options.segments and (
+        options.paper or options.labels or options.tier or options.rule == "likelihood"
+    ):
+        raise ValueError("--paper, --labels, --tier and --rule likelihood are for segments. Add --segments.")
+    if auto and options.paper:
+        raise ValueError("--paper is for named models, as in --model gmm-hmm,ldm.")
+    if auto and (options.components or options.states or options.iterations):
+        warnings.warn("--model auto chooses its own sizes. To set them, name a model.", stacklevel=1)
+
+
+def _on_recordings(options: Namespace, split: str | None, dev: Any) -> tuple[AudioClassifier, int]:
+    paths, labels = class_corpus(options.corpus, split)
+    members = defaultdict(list)
+    for number, label in enumerate(labels):
+        members[label].append(number)
+    if len(members) < 2:
+        raise ValueError(
+            f"{options.corpus}: there is only the class {labels[0]!r}. Give a folder with one folder a class "
+            "or, if the recordings have label files, add --segments."
+        )
+    if dev is not None and options.model == ["auto"]:
+        if options.dev is not None:
+            warnings.warn(
+                "--dev is not used: for whole recordings, auto holds data out itself.", stacklevel=1
+            )
+        dev = None
+    dev_paths, dev_labels = ([], []) if dev is None else class_corpus(*dev)
+    for path, label in zip(dev_paths, dev_labels, strict=True):
+        if label not in members:
+            raise ValueError(
+                f"{path}: the class {label!r} has no training recordings. Add some, or leave it out."
+            )
+    front_end = recipes.front_end(options, choose_sample_rate(paths, labels))
+    if options.scheduler:
+        classifier, n = _on_workers(options, front_end, paths, members), len(paths)
+        held = read_frames(front_end, dev_paths)[0]
+    else:
+        store, held = read_frames(front_end, paths)[0], read_frames(front_end, dev_paths)[0]
+        classifier, n = recipes.classifier(options), len(paths)
+        if store.spilled and hasattr(classifier, "fit_batches"):
+            classifier.fit_batches({label: store.batches(own) for label, own in members.items()})
+        else:
+            kept = _as_many_as_fit(store, list(members.values()), options.seed)
+            pair = (
+                {"dev": (held.take(range(len(held))), dev_labels)} if dev and len(options.model) > 1 else {}
+            )
+            classifier.fit(store.take(kept), [labels[number] for number in kept], **pair)
+            n = len(kept)
+    if dev is not None and len(options.model) == 1:
+        classifier.calibrate(held.batches(range(len(held))), dev_labels)
+    return AudioClassifier(front_end, classifier), n
+
+
+def _on_workers(options: Namespace, front_end: FrontEnd, paths: list[Path], members: dict[str, Any]) -> Any:
+    from thmm_ext.interop.dask import on_scheduler
+
+    with on_scheduler(options.scheduler, [path.absolute() for path in paths], front_end) as workers:
+        return recipes.classifier(options).fit_batches(
+            {label: workers.take(own) for label, own in members.items()}
+        )
+
+
+def _on_segments(options: Namespace, split: str | None, dev: Any) -> tuple[AudioClassifier, int]:
+    where = {"labels": options.labels, "tier": options.tier, "need_times": False}
+    corpus = segment_corpus(options.corpus, split, **where)
+    recordings = corpus + ([] if dev is None else segment_corpus(*dev, **where))
+    front_end = recipes.front_end(options, choose_sample_rate([recording.audio for recording in corpus]))
+    store, bounds = read_frames(front_end, recordings)
+
+    def examples(numbers: Sequence[int]) -> tuple[list[Any], list[list[str]]]:
+        y = [recordings[number].labels.transcript for number in numbers]
+        parts = zip(store.take(numbers), numbers, y, strict=True)
+        return [x if bounds[i] is None else Utterance(x, bounds[i], labels) for x, i, labels in parts], y
+
+    kept = _as_many_as_fit(store, [list(range(len(corpus)))], options.seed)
+    held = None if dev is None else examples(range(len(corpus), len(recordings)))
+    names = [corpus[number].audio for number in kept]
+    return AudioClassifier(front_end, recipes.classifier(options).fit(*examples(kept), held, names)), len(
+        kept
+    )
+
+
+def _as_many_as_fit(store: FrameStore, groups: list[list[int]], seed: int) -> list[int]:
+    """All the recordings or, for a recipe that cannot work in batches, an equal share of each group."""
+    from thmm_ext.inference.chunks import total_memory
+
+    if (share := total_memory() / COPIES / store.nbytes) < 1:
+        rng = np.random.default_rng(seed)
+        groups = [rng.permutation(own)[: max(int(share * len(own)), 1)].tolist() for own in groups]
+        warnings.warn(
+            f"This recipe trains in memory, which has room for a random {share:.0%} of the recordings. One "
+            "named model of whole recordings, such as --model temporal-gmm, trains on any amount.",
+            stacklevel=1,
+        )
+    return sorted(number for own in groups for number in own)
