@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,8 @@ def check_emission(emission: Any, X: Any = None, random_state: Any = 0) -> None:
 
 class _Suite:
     def __init__(self, emission: Any, X: Any, rng: np.random.Generator) -> None:
+        if stock.is_sequence_model(emission) and getattr(emission, "temporal", True):
+            raise ValueError(f"A {type(emission).__name__} models whole sequences. Check its emissions.")
         self.name, self.rng, self.order = type(emission).__name__, rng, order_of(emission)
         self.emission = stock.copied(emission)
         model = TemporalHMM([self.emission])
@@ -94,8 +96,20 @@ class _Suite:
     def rows(self, rows: IndexArray, weight: float = 1.0) -> tuple[Frames, Float64Array]:
         return self.frames.take(rows), np.full(len(rows), weight)
 
+    def distance(self, one: Any, other: Any) -> float:
+        first, second = (np.maximum(self.scores(emission), -1e6) for emission in (one, other))
+        return float(np.abs(first - second).mean())
+
+    @cached_property
+    def noise(self) -> float:
+        """How far the order of the frames alone moves an update, as it does one by stochastic gradients."""
+        rows = np.arange(len(self.ones))
+        return self.distance(*(self.updated(self.rows(self.rng.permutation(rows))) for _ in range(2)))
+
     def differ(self, one: Any, other: Any) -> bool:
         first, second = self.scores(one), self.scores(other)
+        if self.distance(one, other) <= 4 * self.noise:
+            return False
         apart = ~np.isclose(first, second, rtol=ROUNDING, atol=ROUNDING)
         return bool(apart.mean() > 0.01)
 
@@ -130,7 +144,7 @@ class _Suite:
     def _density_after(self, emission: Any, past: Float64Array) -> str | None:
         drawn = self.drawn(emission, np.tile(past, (MOST_FRAMES, 1, 1)))
         logs = partial(_after, partial(self.scores, emission), past)
-        found = []
+        found: list[float | None] = []
         for integral in integrals(logs, self.frames.values, drawn, self.rng):
             if integral.effective < ENOUGH:
                 found.append(None)

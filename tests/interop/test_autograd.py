@@ -112,7 +112,7 @@ class Bump(torch.nn.Module):
 
 def test_an_optimiser_learns_modules_and_transitions():
     means = [dist.Normal([m], [1.0], covariance_type="diag") for m in (0.0, 4.0)]
-    X = te.TemporalHMM(means, [[0.9, 0.1], [0.3, 0.7]]).sample(20, 60, random_state=0)
+    X = te.TemporalHMM(means, [[0.9, 0.1], [0.3, 0.7]]).sample(20, 100, random_state=0)
     model = te.TemporalHMM([Bump(1.0), Bump(2.0)], edges=np.full((2, 2), 0.5))
     register_parametrization(model, "edges", torch.nn.LogSoftmax(dim=1))
     optimiser = torch.optim.Adam(
@@ -146,3 +146,8 @@ def test_scores_are_plain_unless_something_requires_a_gradient():
     assert np.asarray(scores) == pytest.approx(pickle.loads(pickle.dumps(scores)).numpy())
     with torch.no_grad():
         assert torch.equal(model.log_probability(X), plain)
+
+
+def test_gradcheck_on_the_score_of_the_chain_alone():
+    rng = np.random.default_rng(8)
+    check(random_model("temporal-gmm", rng, scoring="chain"), random_data("diag", rng, [6, 1]), frames=False)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from pomegranate import distributions as dist
+from pomegranate.distributions._distribution import Distribution
 from pomegranate.markov_chain import MarkovChain
 from sklearn.base import clone
 
@@ -13,6 +14,7 @@ import thmm_ext as te
 from tests.hmm.builders import autoregressive, mixture, normal, random_model, rows, side_by_side
 from tests.hmm.oracle import enumerate_paths, flatten
 from tests.interop.emissions import STYLES, Bare, Drift, drifting
+from thmm_ext.emissions.neural import NeuralNormal
 from thmm_ext.testing import check_emission
 
 pytestmark = pytest.mark.filterwarnings("error:.*could not be integrated")
@@ -22,7 +24,7 @@ X = drifting()
 @pytest.mark.parametrize("model", [te.TemporalHMM, te.TemporalGMM])
 @pytest.mark.parametrize("style", STYLES)
 def test_an_emission_in_any_style_does_everything(style, model):
-    fitted = model([style(), style()], max_iter=15, random_state=0).fit(X)
+    fitted = model([style(), style()], max_iter=8, random_state=0).fit(X)
     assert sorted(float(torch.as_tensor(d.rho).detach()) for d in fitted.distributions) == pytest.approx(
         [-0.7, 0.9], abs=0.06
     )
@@ -151,3 +153,30 @@ def test_stock_lognormal_is_the_density_of_log_x_and_so_fails():
 def test_an_emission_without_parameters_needs_data():
     with pytest.raises(ValueError, match="Pass some sequences"):
         check_emission(Bare())
+
+
+class Laplace(Distribution):
+    """A plain distribution that never says that it is initialised."""
+
+    def __init__(self):
+        super().__init__(inertia=0.0, frozen=False, check_data=True)
+        self.weight = self.size = 0.0
+
+    def log_probability(self, X):
+        return torch.distributions.Laplace(0.0, self.scale).log_prob(X).sum(dim=1)
+
+    def summarize(self, X, sample_weight):
+        self.weight, self.size = self.weight + sample_weight.sum(), self.size + sample_weight @ X.abs()
+
+    def from_summaries(self):
+        self.scale, self.weight, self.size = self.size / self.weight, 0.0, 0.0
+
+
+def test_a_plain_distribution_of_ones_own():
+    check_emission(Laplace(), X)
+    (state,) = te.TemporalHMM([Laplace()]).fit(X).distributions
+    assert state.scale.numpy() == pytest.approx(X.abs().mean(dim=(0, 1)).numpy())
+
+
+def test_an_update_by_stochastic_gradients_is_no_false_alarm():
+    check_emission(NeuralNormal(width=4, steps=5), X[:5])

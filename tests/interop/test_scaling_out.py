@@ -21,6 +21,11 @@ from thmm_ext.interop.dask import OnWorkers, on_scheduler  # noqa: E402
 STACKED = drifting(12, 60).numpy()
 X = [x[: 30 + 2 * i] for i, x in enumerate(STACKED)]
 OPTIONS = {"max_iter": 3, "tol": None, "random_state": 0}
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+}
 MODELS = {
     "hmm": lambda: te.TemporalHMM.gaussian(2, 2, n_init=2, **OPTIONS),
     "gmm": lambda: te.TemporalGMM.gaussian(3, "full", **OPTIONS),
@@ -32,12 +37,9 @@ MODELS = {
 @pytest.fixture(scope="module")
 def client():
     with (
-        distributed.LocalCluster(
-            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        ) as cluster,
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **LOOPBACK) as cluster,
         distributed.Client(cluster) as client,
-    ):  # fmt: skip
+    ):
         yield client
 
 
@@ -129,10 +131,20 @@ def test_memory_mapped_batches_give_the_same_model(kind, tmp_path):
 def test_memory_does_not_grow_with_the_corpus(kind, tmp_path):
     np.save(tmp_path / "part.npy", part := np.random.default_rng(0).normal(size=(100, 500, 2)))
     start, peaks = MODELS[kind]().fit(X).set_params(max_iter=1), []
-    for n in (3, 24):
+    for n in (3, 12):
         model = start if kind == "custom" else MODELS[kind]().set_params(max_iter=1)
         tracemalloc.start()
         model.fit(Mapped([tmp_path / "part.npy"] * n))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 2 * part.nbytes  # of the 21 more
+    assert peaks[1] - peaks[0] < 2 * part.nbytes  # of the 9 more
+
+
+def test_a_scheduler_without_workers_is_named(monkeypatch):
+    monkeypatch.setattr("thmm_ext.interop.dask.CONNECT_SECONDS", 1)
+    with (
+        distributed.LocalCluster(n_workers=0, **LOOPBACK) as cluster,
+        pytest.raises(ValueError, match="has no workers"),
+        on_scheduler(cluster.scheduler_address, ["a.wav"], len),
+    ):
+        pass

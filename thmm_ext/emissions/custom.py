@@ -116,7 +116,8 @@ class Custom(Group):
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Unsummarized:
         rows, seen, inputs = self._inputs(frames)
         weights = weights[rows, : self.n_columns].astype(FLOAT64)
-        added = Unsummarized([(inputs, weights)] if len(seen) and self._trained() else [], weights.sum(axis=0))
+        wanted = len(seen) and self._trained()
+        added = Unsummarized([(inputs, weights)] if wanted else [], weights.sum(axis=0))
         return added if sums is None else sums + added
 
     def _trained(self) -> list[tuple[int, Any]]:
@@ -141,6 +142,8 @@ class Custom(Group):
             if statistics.counts[k] > STARVED * statistics.counts.sum():
                 with updating(leaf):
                     leaf.from_summaries()
+                if not stock.is_initialized(leaf):  # it has parameters now, whether or not it says so
+                    stock.mark_initialized(leaf, getattr(leaf, "d", None))
         return 0.0
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:

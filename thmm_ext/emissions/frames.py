@@ -40,7 +40,8 @@ class Frames:
         )
 
     def take(self, rows: IndexArray) -> "Frames":
-        past, place = self.past, self.place  # not `self`, whose memo may hold the result: a cycle keeps frames
+        # Not `self`, whose memo may hold the result: that cycle would keep every batch until a collection.
+        past, place = self.past, self.place
         return Frames(
             self.values.take(rows, axis=0),
             self.gaps,

@@ -6,7 +6,7 @@ import numpy as np
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import Group, Settings
+from thmm_ext.emissions.group import Settings
 from thmm_ext.emissions.probabilities import as_logs, log, reestimate
 from thmm_ext.emissions.tables import _count_symbols, _Tables, symbols_of
 from thmm_ext.emissions.temporal import TemporalCategorical
@@ -67,11 +67,11 @@ class SymbolHistories(_Tables):
 class CategoricalHistory(TemporalCategorical):
     """Each feature is a symbol that depends on its own last `order` values, or on as many as there are.
 
-    `edges` is (features, histories, symbols), given as probabilities and stored as logs. The histories are the
-    empty one, then those of one symbol, of two, and so on, each length in order of its earliest symbol first.
+    `edges` is (features, histories, symbols), given as probabilities and stored as logs. The histories run
+    from the empty one to the longest, and those of one length are sorted by their earliest symbol first.
     """
 
-    group: type[Group] = SymbolHistories
+    group = SymbolHistories  # type: ignore[assignment]
 
     def __init__(
         self,

@@ -63,9 +63,9 @@ class _Space(NamedTuple):
 def integrals(
     logs: LogDensity, data: Float64Array, drawn: Float64Array | None, rng: np.random.Generator
 ) -> Iterator[Integral]:
-    """The integral over each usual support that holds the data, and on which the density can be evaluated.
+    """The integral over each usual support that holds the data and that the density accepts.
 
-    A formula often goes on beyond its support, as a half-normal's or an angle's does, so several are tried.
+    A formula often goes on beyond its support, as an angle's does, so several are tried.
     Features whose data are whole numbers are summed over. `drawn`, from the density itself, speeds the search.
     """
     near, d = data if drawn is None else drawn, data.shape[1]

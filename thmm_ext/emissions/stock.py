@@ -25,7 +25,7 @@ def is_initialized(module: Any) -> bool:
     return bool(getattr(module, "_initialized", True))
 
 
-def mark_initialized(module: Any, n_features: int) -> None:
+def mark_initialized(module: Any, n_features: int | None) -> None:
     module.d, module._initialized = n_features, True
 
 
@@ -70,7 +70,7 @@ def refresh(module: Any, tracked: bool = False) -> None:
 def promote(root: torch.nn.Module) -> None:
     """Make every parameter float64 in place. Integer ones would truncate the data, and float32 ones round it."""
     for module in reversed(list(walk(root))):
-        rounded = [
+        rounded: list[torch.Tensor] = [
             tensor
             for tensor in module._parameters.values()
             if tensor is not None

@@ -1,4 +1,4 @@
-"""The emissions' log densities in plain torch, for gradients. The fast paths have checked the frames first."""
+"""The emissions' log densities in plain torch, for gradients. The fast paths check the frames first."""
 
 import math
 from functools import partial

@@ -94,8 +94,8 @@ def chain_scores(
 ) -> torch.Tensor:
     """Each sequence's log-likelihood. `log_densities` is (frames, columns).
 
-    `tables` are the log probabilities that `chain` was made from, and `count` turns the chain's expected counts
-    into those of each table.
+    `tables` are the log probabilities that `chain` was made from, and `count` turns the chain's expected
+    counts into those of each table.
     """
     densities, offsets = Given(log_densities.numpy(force=True).astype(np.float64)), batch.offsets
 
@@ -119,7 +119,8 @@ def kalman_scores(
 
     def derivatives(weights: Float64Array, needed: Any) -> list[Any]:
         moments = kalman.expect(system, replace(batch, weights=weights))[1]
-        wanted, found = {name for name, need in zip(NAMES, needed[1:], strict=True) if need}, {}
+        wanted = {name for name, need in zip(NAMES, needed[1:], strict=True) if need}
+        found: dict[str, Float64Array] = {}
         for part in ("transition", "observation"):
             names = [f"{part}_{name}" for name in ("matrices", "offsets", "covariance")]
             if wanted.intersection(names):

@@ -46,7 +46,7 @@ class OnWorkers(Source):
         weights = None if sample_weight is None else as_array(sample_weight)
         if weights is not None and weights.shape[:1] != (firsts[-1],):
             raise ValueError(
-                f"sample_weight has shape {weights.shape}, but needs one value for each of {firsts[-1]} sequences."
+                f"sample_weight has shape {weights.shape}, but there are {firsts[-1]} sequences."
             )
         _, width, names = described[used[0]]
         own = {i: None if weights is None else weights[firsts[i] : firsts[i + 1]] for i in used}
@@ -120,7 +120,7 @@ def on_scheduler(address: str, paths: Sequence[Any], features: Callable[[Any], A
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise ValueError(
-            f"No Dask scheduler answers at {address!r} ({error}). Give the address that `dask scheduler` prints."
+            f"No Dask scheduler answers at {address!r} ({error}). Give what `dask scheduler` prints."
         ) from error
     with client:
         try:
@@ -155,7 +155,8 @@ def _partitions(X: Any) -> list[Any]:
 def _describe(part: Any) -> tuple[int, int | None, tuple[str, ...] | None]:
     """How many sequences there are, and the first one's width and column names."""
     first = part[0] if len(part) else None
-    shape, names = getattr(first, "shape", ()), getattr(first, "columns", None)
+    shape: Any = getattr(first, "shape", ())
+    names = getattr(first, "columns", None)
     return len(part), shape[1] if len(shape) == 2 else None, None if names is None else tuple(map(str, names))
 
 

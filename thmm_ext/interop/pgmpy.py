@@ -59,7 +59,7 @@ def _count_symbols(model: Any) -> int | None:
     leaves = [leaf for leaf in leaves if model.d > 1 or not (is_mixture(leaf) or hasattr(leaf, "__len__"))]
     if not all(isinstance(leaf, Categorical | TemporalCategorical) for leaf in leaves):
         return None
-    sizes = {leaf.n_keys if isinstance(leaf, Categorical) else leaf.n_symbols for leaf in leaves}
+    sizes: set[Any] = {leaf.n_keys if isinstance(leaf, Categorical) else leaf.n_symbols for leaf in leaves}
     return sizes.pop() if len(sizes) == 1 else None
 
 

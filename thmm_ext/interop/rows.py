@@ -70,8 +70,8 @@ class AsRows(stock.Distribution):
             )
         if rows.shape[1] == d:
             raise ValueError(
-                "Each row is a single frame, so the frames would be scored as independent. A stock HMM cannot "
-                "hold a sequence model: use TemporalHMM. For a classifier or a mixture, make rows with pad_rows."
+                "Each row is a single frame, so the frames would be scored as independent. A stock HMM "
+                "cannot hold a sequence model: use TemporalHMM. For a classifier or a mixture, use pad_rows."
             )
         batch = as_batch(
             rows.reshape(len(rows), rows.shape[1] // d, d), sample_weight=_weights(sample_weight)

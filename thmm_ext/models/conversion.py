@@ -27,9 +27,9 @@ NOT_OVER_FRAMES = (BayesClassifier, BayesianNetwork, FactorGraph, ConditionalCat
 def from_pomegranate(model: Any, **options: Any) -> SequenceModel:
     """A copy of a stock model, fitted or not, as one of ours with the same likelihood.
 
-    A DenseHMM, SparseHMM or MarkovChain becomes a TemporalHMM. A GeneralMixtureModel becomes a TemporalGMM whose
-    rows all equal its weights, and any other distribution one of independent frames. `options` go to our
-    constructor, in place of those carried over. `tol` is not carried over, since ours is for each frame.
+    A DenseHMM, SparseHMM or MarkovChain becomes a TemporalHMM. A GeneralMixtureModel becomes a TemporalGMM
+    whose rows all equal its weights, and any other distribution one of independent frames. `options` go to
+    our constructor, in place of those carried over. `tol` is not carried over, since ours is for each frame.
     """
     if not isinstance(model, stock.Distribution) or isinstance(model, NOT_OVER_FRAMES):
         raise ValueError(
@@ -49,7 +49,8 @@ def _converted(model: Any, options: dict[str, Any]) -> SequenceModel:
         return TemporalGMM(list(model.distributions), priors=priors, **_carried(model) | options)
     if isinstance(model, MarkovChain):
         return TemporalHMM([_from_chain(model)], **options)
-    return TemporalGMM([model], **{"temporal": False} | options)
+    options.setdefault("temporal", False)
+    return TemporalGMM([model], **options)
 
 
 def _carried(model: Any) -> dict[str, Any]:
@@ -105,8 +106,8 @@ def _widened(table: Float64Array, n: int) -> Float64Array:
 def to_pomegranate(model: Any) -> DenseHMM | GeneralMixtureModel:
     """A float64 stock copy of a fitted TemporalHMM or TemporalGMM that has no temporal part.
 
-    A DenseHMM must have `ends`, so `ends=None` becomes 1 for every state. That keeps the likelihood; set proper
-    ones before calling the stock `sample`. A stock mixture scores frames, and ours their sum over a sequence.
+    A DenseHMM must have `ends`, so `ends=None` becomes 1 for every state. That keeps the likelihood, but the
+    stock `sample` needs proper ones. A stock mixture scores frames, and ours their sum over a sequence.
     """
     if not isinstance(model, TemporalHMM | TemporalGMM):
         raise ValueError(f"pomegranate has no model like a {type(model).__name__}.")
@@ -143,8 +144,8 @@ def _plain(part: Any, name: str, done: dict[int, Any]) -> Any:
         rows = np.exp(part._rows())
         if np.ptp(rows, axis=0).max() > 1e-12 or part.scoring == "chain":
             raise ValueError(
-                f"{name} is a TemporalGMM, whose component depends on the one before. No stock model can hold "
-                "it; train with temporal=False for one that converts."
+                f"{name} is a TemporalGMM, whose component depends on the one before. No stock model can "
+                "hold it; train with temporal=False for one that converts."
             )
         priors = rows[-1]
     components = [_plain(one, f"component {k} of {name}", done) for k, one in enumerate(part.distributions)]

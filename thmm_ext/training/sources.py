@@ -28,7 +28,9 @@ class Source(ABC):
         """Sequences of about `frames` frames in all to start from: the same however the source is split."""
         return join(list(self.map(self._picker(frames))))
 
-    def on_sample(self, owner: Any, function: Callable[[Batch], Result], frames: int = SAMPLE_FRAMES) -> Result:
+    def on_sample(
+        self, owner: Any, function: Callable[[Batch], Result], frames: int = SAMPLE_FRAMES
+    ) -> Result:
         """`function` of the sample, run where the data is. It may change the module `owner`."""
         return function(self.sample(frames))
 
