@@ -66,7 +66,7 @@ def integrals(
     """The integral over each usual support that holds the data and that the density accepts.
 
     A formula often goes on beyond its support, as an angle's does, so several are tried.
-    Features whose data are whole numbers are summed over. `drawn`, from the density itself, speeds the search.
+    Features whose data are whole numbers are summed over. `drawn`, from the density, speeds the search.
     """
     near, d = data if drawn is None else drawn, data.shape[1]
     whole = (data == data.round()).all(axis=0) & (near == near.round()).all(axis=0)
