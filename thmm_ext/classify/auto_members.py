@@ -11,6 +11,7 @@ from thmm_ext.classify.auto_views import View
 from thmm_ext.classify.neural import DESIGNS, NeuralClassifier
 from thmm_ext.classify.neural_inputs import SAMPLE, Distortion
 from thmm_ext.classify.sequence import SequenceClassifier
+from thmm_ext.emissions import stock
 from thmm_ext.emissions.temporal import AutoregressiveNormal
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.threads import parallel_map
@@ -18,7 +19,7 @@ from thmm_ext.models.temporal_gmm import TemporalGMM
 from thmm_ext.models.temporal_hmm import TemporalHMM
 
 GAIN = 7.0  # in nats of energy: 30 dB
-FLOOR = 0.2  # of a full covariance, in variances of all the data
+FLOOR, RIDGE = 0.05, 0.15  # the least of a full covariance, and what is added to it, in variances of all data
 MOST_GAUSSIANS = 20_000  # of all classes together, which bounds the time of scoring
 TRIAL_EFFORT = 0.25
 SHAPE_NETWORKS = 4  # one network's errors on a new speaker vary much with its seed
@@ -74,7 +75,7 @@ def _mixture(task: Task) -> Member:
 
 
 def _gmm_hmm(task: Task) -> Member:
-    n, view = task.states(5, 10), View.outline(task.batch, task.cepstra)
+    n, view = task.states(5, 3), View.outline(task.batch, task.cepstra)
     view = view.course(task.batch) if task.cepstra else View.plain(task.batch)
     model = TemporalHMM.gaussian(
         n, task.components(4, n), "left-right", False, max_iter=8, random_state=task.seed
@@ -84,17 +85,20 @@ def _gmm_hmm(task: Task) -> Member:
 
 def _full_hmm(task: Task) -> Member:
     """Full covariances, between two optional states that all classes share for whatever surrounds them."""
-    n = task.states(10, 20)
+    n = task.states(10, 5)
     view = View.outline(task.batch, task.cepstra).course(task.batch, n)
     seen = view(task.batch)
     ends = seen.frames[np.append(seen.offsets[:-1], seen.offsets[1:] - 1)[:SAMPLE]].astype(np.float64)
-    spread = np.cov(ends.T, bias=True) + FLOOR / 2 * np.eye(seen.n_features)
+    spread = np.cov(ends.T, bias=True) + RIDGE * np.eye(seen.n_features)
     filler = Normal(ends.mean(axis=0), spread, frozen=True)
     edges, starts, stops = (np.eye(n + 2) + np.eye(n + 2, k=1)) / 2, np.zeros(n + 2), np.zeros(n + 2)
     edges[n], starts[:2], stops[n:] = edges[n] * 2 / 3, 0.5, (1 / 3, 0.5)
     states = [filler, *(Normal() for _ in range(n)), filler]
     model = TemporalHMM(states, edges, starts, stops, min_variance=FLOOR, max_iter=5, random_state=task.seed)
-    return _fitted(task, view, SequenceClassifier(model))
+    classifier = SequenceClassifier(model).fit(seen, task.labels)
+    for state in (state for own in classifier.models_ for state in list(own.distributions)[1:-1]):
+        stock.assign(state, "covs", stock.values(state.covs) + RIDGE * np.eye(seen.n_features))
+    return Member(view, [classifier])
 
 
 def _autoregressive(task: Task) -> Member:

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from thmm_ext.classify.neural_inputs import SAMPLE, Units, filled
+from thmm_ext.classify.neural_inputs import SAMPLE, Units, filled, product
 from thmm_ext.inference.batch import Batch, FloatArray, offsets_of, spans
 
 ENVELOPE = 13  # cepstra that describe what is said; later ones tell more of who says it
@@ -45,7 +45,13 @@ class View:
         """This view with deltas, at a pace that makes a typical sequence short."""
         step = int(np.ceil(np.median(batch.lengths) / TYPICAL_LENGTH))
         view = replace(self, step=step, shortest=shortest, deltas=True)
-        return replace(view, final=Units.of(view(batch)))
+        final = Units.of(view(batch))
+        # A direction in which little data happens not to vary must not be magnified.
+        halves = final.deviation.reshape(2, -1)
+        final.deviation = np.maximum(
+            halves, 0.5 * np.sqrt(np.square(halves).mean(axis=1, keepdims=True))
+        ).ravel()
+        return replace(view, final=final)
 
     def __call__(self, batch: Batch) -> Batch:
         if self.relative:
@@ -57,7 +63,7 @@ class View:
             batch = self.units(batch)
         if self.projection is not None:
             batch = filled(batch)
-            batch = replace(batch, frames=np.einsum("ti,ij->tj", batch.frames, self.projection, order="C"))
+            batch = replace(batch, frames=product(batch.frames, self.projection))
         if self.step > 1 or self.shortest > 1:
             batch = _paced(batch, self.step, self.shortest)
         if self.deltas:
@@ -79,6 +85,10 @@ def _slopes(batch: Batch) -> FloatArray:
     """The slope of a line through the five frames around each."""
     first, stop = (edge.repeat(batch.lengths) for edge in (batch.offsets[:-1], batch.offsets[1:]))
     rows, slopes = np.arange(len(batch.frames)), np.zeros_like(batch.frames)
-    for lag in (-2, -1, 1, 2):
-        slopes += lag / 10 * batch.frames[(rows + lag).clip(first, stop - 1)]
+    for lag in (1, 2):
+        slopes += (
+            lag
+            / 10
+            * (batch.frames[np.minimum(rows + lag, stop - 1)] - batch.frames[np.maximum(rows - lag, first)])
+        )
     return slopes

@@ -56,9 +56,10 @@ def fit_weights(scores: Float64Array, log_priors: Float64Array, labels: IndexArr
         alone[model] = unit * _fit(unit * scores[[model]], log_priors, labels, 0)[0]
     while True:
         shares = _fit(alone[kept, None, None] * scores[kept], log_priors, labels, PULL)
-        if shares.min() >= SMALLEST * shares.sum():
+        says = shares * alone[kept] * scores[kept].std(axis=2).mean(axis=1)
+        if says.min() >= SMALLEST * says.sum():
             return np.bincount(kept, shares, len(scores)) * alone
-        kept = np.delete(kept, shares.argmin())
+        kept = np.delete(kept, says.argmin())
 
 
 def _fit(scores: Float64Array, log_priors: Float64Array, labels: IndexArray, pull: float) -> Float64Array:

@@ -8,6 +8,7 @@ import torch
 
 from thmm_ext.classify.segment_data import Segments
 from thmm_ext.emissions.floors import placeholder_moments
+from thmm_ext.emissions.layers import one_thread
 from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray, offsets_of, spans
 
 SAMPLE = 50_000  # frames from which moments are taken
@@ -167,9 +168,9 @@ class Examples:
             x += np.expm1(rng.uniform(-how.contrast, how.contrast, (n, 1)))[crop] * (x - means[crop])
         if how.linear and width <= WIDEST_MIXED:
             for start, stop, mixing in zip(offsets, offsets[1:], normal(n, width, width), strict=False):
-                x[start:stop] += x[start:stop] @ mixing * (how.linear / width**0.5 * self.within)
+                x[start:stop] += product(x[start:stop], mixing) * (how.linear / width**0.5 * self.within)
         if how.shift or how.offset:
-            shifts = how.shift * normal(n, len(self.between)) @ self.between
+            shifts = how.shift * product(normal(n, len(self.between)), self.between)
             x += (shifts + how.offset * self.within * normal(n, width))[crop]
         if how.noise:
             x += how.noise * self.within * normal(*x.shape)
@@ -180,6 +181,12 @@ class Examples:
             into = progress - rng.uniform(0, 1 - share)[crop]
             x[(into >= 0) & (into < share[crop])] = 0
         return x
+
+
+def product(left: FloatArray, right: FloatArray) -> FloatArray:
+    """A matrix product that wakes none of numpy's own threads."""
+    with one_thread():
+        return (torch.from_numpy(left) @ torch.from_numpy(right)).numpy()
 
 
 def _variation(batch: Batch, labels: IndexArray) -> tuple[FloatArray, FloatArray]:

@@ -10,8 +10,8 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from thmm_ext.classify.neural_inputs import Distortion, Examples, Stream
-from thmm_ext.emissions.layers import Convolution, Layer, Optimizer, one_thread
-from thmm_ext.inference.threads import in_parallel, parallel_map, stop_if_interrupted
+from thmm_ext.emissions.layers import Convolution, Layer, Optimizer, side_by_side
+from thmm_ext.inference.threads import in_parallel, stop_if_interrupted
 from thmm_ext.training.em import QUIET_SECONDS
 
 PART = 1024  # rows of a batch that one thread takes
@@ -114,19 +114,19 @@ class Network(nn.Module):
 
         def gradients(part: int) -> tuple[torch.Tensor, ...]:
             own, size = generators[part], design.batch // len(generators)
-            with one_thread(), torch.enable_grad():
+            with torch.enable_grad():
                 stream = examples.draw(
                     size, min(design.crop, size // 2), design.gap, design.distortion, unit, own
                 )
                 return torch.autograd.grad(self.loss(stream, own, part == 0), optimizer.parameters)
 
         self.train()
-        with one_thread("blas"):
+        with side_by_side() as run:
             for _ in tqdm(
                 range(steps), "network", leave=False, delay=QUIET_SECONDS, disable=in_parallel() or None
             ):
                 stop_if_interrupted()
-                optimizer.step(*parallel_map(gradients, range(len(generators))))
+                optimizer.step(*run(gradients, range(len(generators))), run=run)
         self.eval()
 
 

@@ -1,34 +1,58 @@
 """What the small networks share: seeded layers, their optimiser, and one thread for each task."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import nn
 from torch.nn import functional
 
-from thmm_ext.inference.threads import parallel_map
+from thmm_ext.inference.threads import in_parallel
 
+Map = Callable[[Any, Any], Iterable[Any]]
 ADAM_RATE, MUON_RATE, DECAY = 4e-3, 0.02, 0.05
 
 
-@cache
-def _libraries() -> ThreadpoolController:
-    return ThreadpoolController()
+_lock = threading.Lock()
+_limited: dict[int, int] = {}  # the threads inside `one_thread`, and the count that they will restore
 
 
 @contextmanager
-def one_thread(api: str = "openmp") -> Iterator[None]:
-    """Run torch on the calling thread alone. Networks this small gain more from tasks side by side, whose
-    results do not depend on the thread count either."""
-    torch.get_num_threads()  # torch sets a thread's count on first use, which would undo the limit
-    with _libraries().select(user_api=api).limit(limits=1):
+def one_thread() -> Iterator[None]:
+    """Run torch's operations on the calling thread alone.
+
+    Its own threads spin while they wait, which made these small networks 50 times slower on a busy machine.
+    """
+    if (ident := threading.get_ident()) in _limited:
         yield
+        return
+    with _lock:
+        # A new thread starts with the count that any other set last, so only the first to come can be asked.
+        _limited[ident] = next(iter(_limited.values()), torch.get_num_threads())
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        with _lock:
+            torch.set_num_threads(_limited.pop(ident))
+
+
+@contextmanager
+def side_by_side() -> Iterator[Map]:
+    """A `map` over two threads where there are cores for them. Results do not depend on whether there are."""
+    alone = in_parallel() or torch.get_num_threads() < 2
+    with one_thread(), ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as helper:
+
+        def shared(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+            others = [helper.submit(function, item) for item in items[1:]]
+            return [function(items[0]), *(other.result() for other in others)]
+
+        yield map if alone else shared
 
 
 def drawn(rng: np.random.Generator, n_out: int, n_in: int) -> nn.Parameter:
@@ -85,24 +109,29 @@ class Optimizer:
     """Muon for the hidden matrices and AdamW for the rest, warmed up, held, and run down over `steps`."""
 
     def __init__(
-        self, parameters: Iterable[torch.Tensor], hidden: Iterable[torch.Tensor], steps: int, pace: float = 1
+        self,
+        parameters: Iterable[torch.Tensor],
+        hidden: Iterable[torch.Tensor],
+        steps: int,
+        pace: float = 1,
+        decay: float = DECAY,
     ) -> None:
         self.parameters, self.steps, self.pace, self.done = list(parameters), steps, pace, 0
-        self.hidden = {id(weight) for weight in hidden}
+        self.hidden, self.decay = {id(weight) for weight in hidden}, decay
         self.means, self.squares = ([torch.zeros_like(w) for w in self.parameters] for _ in range(2))
 
-    def step(self, *gradients: Sequence[torch.Tensor]) -> None:
+    def step(self, *gradients: Sequence[torch.Tensor], run: Map = map) -> None:
         """Each argument holds a gradient for every parameter, from one part of the batch."""
         share, self.done = self.done / self.steps, self.done + 1
         rate = self.pace * min(self.done / (0.08 * self.steps), (1 - share) / 0.7, 1)
         largest_first = sorted(range(len(self.parameters)), key=lambda i: -self.parameters[i].numel())
 
         def update(numbers: list[int]) -> None:
-            with one_thread(), torch.no_grad():
+            with torch.no_grad():
                 for i in numbers:
                     self._update(i, sum((part[i] for part in gradients[1:]), gradients[0][i]), rate)
 
-        parallel_map(update, [largest_first[i :: len(gradients)] for i in range(len(gradients))])
+        list(run(update, [largest_first[i :: len(gradients)] for i in range(len(gradients))]))
 
     def _update(self, i: int, gradient: torch.Tensor, rate: float) -> None:
         weight, mean = self.parameters[i], self.means[i].lerp_(gradient, 0.1)
@@ -114,7 +143,7 @@ class Optimizer:
                 rate * ADAM_RATE,
                 mean / spread * ((1 - 0.98**self.done) ** 0.5 / (1 - 0.9**self.done)),
             )
-        weight.mul_(1 - rate * DECAY).add_(move, alpha=-rate)
+        weight.mul_(1 - rate * self.decay).add_(move, alpha=-rate)
 
 
 def _orthogonalized(gradient: torch.Tensor) -> Any:

@@ -1,0 +1,190 @@
+"""Rebuild the table of error rates: the baseline, the papers' methods, each addition and the default.
+
+Each corpus runs in a process of its own, the default first, so that the time and memory are the default's.
+"""
+
+import argparse
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from accuracy_corpora import Corpus, classes, phones
+from phone_corpora import paper_models
+from sklearn.mixture import GaussianMixture
+from threadpoolctl import threadpool_limits
+
+import thmm_ext as te
+from thmm_ext.classify.auto_members import MEMBERS, Task
+from thmm_ext.classify.evaluation import error_rate, fold_pairs, mcnemar
+from thmm_ext.inference.threads import parallel_map
+from thmm_ext.inference.validation import as_batch
+from thmm_ext.speech import FrontEnd
+
+Rows = Iterator[tuple[str, Any]]  # a system's name, and its labels for the reported items
+NEW_FEATURES = "baseline on the default's features"
+
+
+def left_right(emission: Any, n_states: int) -> Any:
+    return te.TemporalHMM(
+        [emission() for _ in range(n_states)], topology="left-right", max_iter=6, random_state=0
+    )
+
+
+def speaker_rows(corpus: Corpus, new: tuple[Any, Any]) -> Rows:
+    y, names = np.array(corpus.labels), np.unique(np.array(corpus.labels))
+
+    def stock(X: list[Any], test: list[Any]) -> Any:
+        frames, starts = np.concatenate(test), np.cumsum([0, *map(len, test)])[:-1]
+
+        def scores(name: str) -> Any:
+            own = np.concatenate([x for x, label in zip(X, y, strict=True) if label == name])
+            model = GaussianMixture(64, covariance_type="diag", reg_covar=0.01, random_state=0).fit(own)
+            return np.add.reduceat(model.score_samples(frames), starts)
+
+        with threadpool_limits(1):
+            return names[np.argmax(parallel_map(scores, names), axis=0)]
+
+    X, test = (part(FrontEnd.speaker(corpus.sample_rate)) for part in (corpus.train, corpus.test))
+    yield "baseline: scikit-learn GMM, 64 components", stock(X, test)
+    yield NEW_FEATURES, stock(*new)
+    model = te.TemporalGMM.gaussian(64, max_iter=15, random_state=0)
+    yield "paper: temporal GMM", te.SequenceClassifier(model).fit(X, y).predict(test)
+    adapted = te.SequenceClassifier(model, adapt=True).fit(X, y)
+    yield "temporal GMM, adapted from a background", adapted.predict(test)
+
+
+def word_rows(corpus: Corpus, new: tuple[Any, Any]) -> Rows:
+    X, test = (part(FrontEnd.speaker(corpus.sample_rate)) for part in (corpus.train, corpus.test))
+
+    def fitted(model: Any, X: list[Any] = X) -> Any:
+        return te.SequenceClassifier(model, random_state=0).fit(X, corpus.labels)
+
+    plain, temporal = (
+        te.TemporalHMM.gaussian(5, 4, "left-right", flag, max_iter=15) for flag in (False, True)
+    )
+    baseline, ldm = fitted(plain), fitted(te.LinearDynamicModel(12, max_iter=15))
+    yield "baseline: GMM-HMM, 5 states x 4", baseline.predict(test)
+    yield NEW_FEATURES, fitted(plain, new[0]).predict(new[1])
+    yield "paper: temporal HMM", fitted(temporal).predict(test)
+    yield "paper: LDM", ldm.predict(test)
+    both = baseline.log_likelihoods(test) + ldm.log_likelihoods(test)
+    yield "paper: GMM-HMM x LDM", baseline.classes_[both.argmax(axis=1)]
+    yield "GMM-HMM with MMI", baseline.fit_mmi(X, corpus.labels).predict(test)
+    yield "HMM with neural emissions", fitted(left_right(te.NeuralNormal, 5)).predict(test)
+
+
+def member_rows(default: Any, corpus: Corpus, new: tuple[Any, Any]) -> Rows:
+    """A model that the default left out is trained as it was for its trial, but on all the data."""
+    labels, test = np.searchsorted(default.classes_, np.array(corpus.labels)), as_batch(new[1])
+    task = Task(as_batch(new[0]), labels, cepstra=True, seed=0, trial=True)
+    for name, build in MEMBERS.items():
+        member = default.members_.get(name) or build(task)
+        note = "in the default" if name in default.members_ else "tried and left out"
+        yield f"{name} ({note})", default.classes_[member.scores(test).argmax(axis=1)]
+
+
+def phone_rows(default: Any, corpus: Corpus, new: tuple[Any, Any]) -> Rows:
+    train, test = (part(FrontEnd.phone(corpus.sample_rate)) for part in (corpus.train, corpus.test))
+    paper = paper_models(20)
+    models = {
+        "baseline: GMM-HMM, 3 states x 20": paper["gmm-hmm"],
+        "paper: LDM": paper["ldm"],
+        "paper: temporal HMM": te.TemporalHMM.gaussian(3, 20, "left-right", max_iter=15),
+        "GMM-HMM in the context of its neighbours": te.InContext(paper["gmm-hmm"]),
+        "autoregressive HMM": left_right(te.AutoregressiveNormal, 3),
+        "HMM with neural emissions": left_right(te.NeuralNormal, 3),
+    }
+    together = te.SegmentClassifier(models, weights="equal", recognition=False).fit(train)
+    scores, ours = together.acoustic_scores(test), default.acoustic_scores(new[1])
+    baseline, ldm, *others = [(name, chain(*together.predict(scores, name))) for name in models]
+    yield from [baseline, (NEW_FEATURES, chain(*default.predict(ours, "gmm-hmm"))), ldm]
+    together.combination_ = replace(together.combination_, weights=np.eye(len(models))[:2].mean(axis=0))
+    yield from [("paper: GMM-HMM x LDM", chain(*together.predict(scores))), *others]
+    yield "network", chain(*default.predict(ours, "network"))
+
+
+def run(kind: str, root: Path, args: argparse.Namespace) -> None:
+    segments = kind == "phones"
+    if segments:
+        corpus = phones(root, args.dev, args.limit)
+    else:
+        corpus = classes(
+            root, args.dev, args.limit, args.hold if kind == "words" else None, kind == "speakers"
+        )
+    front_end, started = FrontEnd.auto(corpus.sample_rate, segments), time.perf_counter()
+    default = te.auto(segments, cepstra=True, random_state=args.seed)
+    default.fit(train := corpus.train(front_end), corpus.labels)
+    trained = time.perf_counter()
+    found = default.predict(test := corpus.test(front_end))
+    seconds = front_end.hop * sum(len(getattr(item, "frames", item)) for item in test)
+    speed = seconds / (time.perf_counter() - trained)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    weights = ", ".join(f"{name} {weight:.2g}" for name, weight in default.weights_.items() if weight)
+    print(f"\n### {root.name}, {'dev' if args.dev else 'test'}\n")
+    print(
+        f"From the audio files on, the default trains in {trained - started:.0f} s and {peak / 1e9:.1f} GB, "
+        f"and classifies at {speed:.0f}x real time. Its weights: {weights}.\n",
+        flush=True,
+    )
+    if args.save:
+        args.save.mkdir(parents=True, exist_ok=True)
+        te.save(default, args.save / f"{root.name}.thmm")
+    if segments:
+        rows = chain(phone_rows(default, corpus, (train, test)), [("**default**", chain(*found))])
+    else:
+        papers = (speaker_rows if kind == "speakers" else word_rows)(corpus, (train, test))
+        rows = chain(papers, member_rows(default, corpus, (train, test)), [("**default**", found)])
+    table(rows, corpus)
+
+
+def table(rows: Rows, corpus: Corpus) -> None:
+    """The first row is the baseline."""
+    print("| system | error % | 95% interval | errors / items | fewer than the baseline % | McNemar's p |")
+    print("|---" * 6 + "|")
+    baseline = None
+    for name, labels in rows:
+        truths, found = fold_pairs(corpus.truths, list(labels), corpus.folding)
+        baseline = baseline or found
+        own, base = error_rate(truths, found), error_rate(truths, baseline).rate
+        cells = (
+            f"{100 * own.rate:.2f} | {100 * own.low:.1f} to {100 * own.high:.1f}",
+            f"{round(own.rate * len(truths))} / {len(truths)}",
+            f"{100 * (1 - own.rate / base):.0f}" if base else "",
+            f"{mcnemar(truths, baseline, found).p_value:.2g}",
+        )
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    kinds = {
+        "speakers": "train and test folders with one folder a speaker",
+        "words": "the same with one folder a word",
+        "phones": "labelled recordings; without splits, the last 60 are test and the 60 before them dev",
+    }
+    for kind, text in kinds.items():
+        parser.add_argument(f"--{kind}", nargs="+", type=Path, default=[], metavar="DIR", help=text)
+    parser.add_argument("--dev", action="store_true", help="report on dev, or on part of train, not on test")
+    parser.add_argument("--hold", help="with --dev, a pattern for the names of the word files to report on")
+    parser.add_argument(
+        "--save", type=Path, metavar="DIR", help="keep each fitted default, for thmm_ext.load"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the default")
+    parser.add_argument("--limit", type=int, help="use only so many utterances, or classes and files of each")
+    args = parser.parse_args()
+    if not (jobs := [(kind, root) for kind in kinds for root in getattr(args, kind)]):
+        parser.error("give a corpus with --speakers, --words or --phones")
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for kind, root in jobs:
+            pool.submit(run, kind, root, args).result()
+
+
+if __name__ == "__main__":
+    main()
