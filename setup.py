@@ -54,7 +54,14 @@ def extensions() -> list[Extension]:
     for source in sorted(KERNELS.glob("*.pyx")):
         if wanted is None or source.stem in wanted.split(","):
             if 'include "vector.pxi"' in source.read_text(encoding="utf-8"):
-                found += [extension(source, build, precision) for build in BUILDS for precision in PRECISIONS]
+                precisions = (
+                    ["float64"]
+                    if source.stem == "kalman"
+                    else ["float32"]
+                    if source.stem == "kmeans"
+                    else PRECISIONS
+                )
+                found += [extension(source, build, precision) for build in BUILDS for precision in precisions]
             else:
                 found.append(extension(source, "baseline", "float64"))
     return found

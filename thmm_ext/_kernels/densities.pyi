@@ -3,7 +3,7 @@ from numpy import ndarray
 lanes: int
 
 def diagonal_densities(
-    frames: ndarray, parameters: ndarray, constants: ndarray, gaps: bool, out: ndarray
+    frames: ndarray, parameters: ndarray, constants: ndarray, form: str, out: ndarray
 ) -> None: ...
 def diagonal_moments(
     frames: ndarray, parameters: ndarray, weights: ndarray, gaps: bool, sums: ndarray

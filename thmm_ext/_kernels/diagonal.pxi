@@ -1,16 +1,22 @@
 # Gaussians with diagonal covariance.
 #
-# Both kernels take x - mean directly. That needs as many multiplications as expanding the square into a
-# matrix product, and loses nothing however far the data lies from zero or the components from each other.
-# Parameters are (vectors of components, features, 4, LANES): the mean as a real, 1 / (sqrt(2) sigma), the
-# rest of the mean times that, and the log of the normaliser.
+# Both kernels take x - mean directly, so they lose nothing however far the data lies from zero or the
+# components from each other. Parameters are (vectors of components, features, 4, LANES): the mean as a real,
+# 1 / (sqrt(2) sigma), the rest of the mean times that, and the log of the normaliser.
 
 cdef enum:
     FRAME_BLOCK = 64  # frames summed in the working precision before they are added in double
 
+cdef enum:
+    NEAR = 0  # every mean is within a few deviations of zero, so "the rest of the mean" is all of it
+    FAR = 1
+    GAPS = 2
+
+FORMS = {"near": NEAR, "far": FAR, "gaps": GAPS}
+
 
 cdef inline void diagonal_tile(
-    bint gaps, int rows, int vectors, index d, const real* x, const real* parameters, const real* constants,
+    int form, int rows, int vectors, index d, const real* x, const real* parameters, const real* constants,
     real* out, index stride,
 ) noexcept nogil:
     cdef vec total[16]
@@ -20,14 +26,14 @@ cdef inline void diagonal_tile(
     cdef index i
     for r in range(rows):
         for c in range(vectors):
-            total[r * vectors + c] = splat(0) if gaps else load(constants + c * LANES)
+            total[r * vectors + c] = splat(0) if form == GAPS else load(constants + c * LANES)
     for i in range(d):
-        for c in range(vectors):
-            p = parameters + (c * d + i) * 4 * LANES
-            for r in range(rows):
-                value = splat(x[r * d + i])
-                u = (value - load(p)) * load(p + LANES) - load(p + 2 * LANES)
-                if gaps:
+        for r in range(rows):
+            value = splat(x[r * d + i])
+            for c in range(vectors):
+                p = parameters + (c * d + i) * 4 * LANES
+                u = (value if form == NEAR else value - load(p)) * load(p + LANES) - load(p + 2 * LANES)
+                if form == GAPS:
                     u = if_equal(value, value, load(p + 3 * LANES) - u * u, splat(0))
                     total[r * vectors + c] = total[r * vectors + c] + u
                 else:
@@ -37,48 +43,55 @@ cdef inline void diagonal_tile(
             store(out + r * stride + c * LANES, total[r * vectors + c])
 
 
-cdef inline void diagonal_rows(
-    bint gaps, index frames, index d, index columns, const real* x, const real* parameters,
+cdef inline void diagonal_panel(
+    int form, int vectors, index frames, index d, const real* x, const real* parameters,
     const real* constants, real* out, index stride,
 ) noexcept nogil:
-    cdef int rows = 8 if sizeof(vec) == 64 or not gaps else 4
-    cdef index block, t, c, stop
-    for block from 0 <= block < frames by FRAME_BLOCK:
-        stop = min(block + FRAME_BLOCK, frames)
-        for c from 0 <= c < columns by LANES:
-            t = block
-            while t + rows <= stop:
-                diagonal_tile(
-                    gaps, rows, 1, d, x + t * d, parameters + c * d * 4, constants + c, out + t * stride + c, stride
-                )
-                t += rows
-            while t < stop:
-                diagonal_tile(
-                    gaps, 1, 1, d, x + t * d, parameters + c * d * 4, constants + c, out + t * stride + c, stride
-                )
-                t += 1
+    cdef index t = 0
+    while t + 8 <= frames:
+        diagonal_tile(form, 8, vectors, d, x + t * d, parameters, constants, out + t * stride, stride)
+        t += 8
+    while t < frames:
+        diagonal_tile(form, 1, vectors, d, x + t * d, parameters, constants, out + t * stride, stride)
+        t += 1
+
+
+cdef inline void diagonal_rows(
+    int form, index frames, index d, index columns, const real* x, const real* parameters,
+    const real* constants, real* out, index stride,
+) noexcept nogil:
+    cdef index t, c, n
+    for t from 0 <= t < frames by FRAME_BLOCK:
+        n, c = min(frames - t, <index>FRAME_BLOCK), 0
+        while sizeof(vec) == 64 and c + 2 * LANES <= columns:
+            diagonal_panel(form, 2, n, d, x + t * d, parameters + c * d * 4, constants + c, out + c, stride)
+            c += 2 * LANES
+        while c < columns:
+            diagonal_panel(form, 1, n, d, x + t * d, parameters + c * d * 4, constants + c, out + c, stride)
+            c += LANES
+        out += FRAME_BLOCK * stride
 
 
 def diagonal_densities(
-    const real[:, ::1] frames, const real[:, :, :, ::1] parameters, const real[::1] constants, bint gaps,
+    const real[:, ::1] frames, const real[:, :, :, ::1] parameters, const real[::1] constants, str form,
     real[:, ::1] out,
 ):
-    """Write each frame's log density under each component. With `gaps`, NaNs are left out."""
+    """Write each frame's log density under each component. The form "gaps" leaves NaNs out."""
     cdef index n = frames.shape[0], d = frames.shape[1], columns = parameters.shape[0] * LANES
+    cdef const real* x = &frames[0, 0]
+    cdef const real* p = &parameters[0, 0, 0, 0]
+    cdef int chosen = FORMS[form]
     cdef unsigned flags
     if parameters.shape[1] != d or out.shape[0] < n or out.shape[1] < columns:
         raise ValueError("the frames, parameters and output do not fit each other")
     with nogil:
         flags = flush_denormals()
-        if gaps:
-            diagonal_rows(
-                True, n, d, columns, &frames[0, 0], &parameters[0, 0, 0, 0], NULL, &out[0, 0], out.shape[1]
-            )
+        if chosen == NEAR:
+            diagonal_rows(NEAR, n, d, columns, x, p, &constants[0], &out[0, 0], out.shape[1])
+        elif chosen == FAR:
+            diagonal_rows(FAR, n, d, columns, x, p, &constants[0], &out[0, 0], out.shape[1])
         else:
-            diagonal_rows(
-                False, n, d, columns, &frames[0, 0], &parameters[0, 0, 0, 0], &constants[0], &out[0, 0],
-                out.shape[1],
-            )
+            diagonal_rows(GAPS, n, d, columns, x, p, &constants[0], &out[0, 0], out.shape[1])
         restore_denormals(flags)
 
 

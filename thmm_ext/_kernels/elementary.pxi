@@ -13,10 +13,17 @@ cdef extern from *:
     #define FRACTION (SINGLE ? 23 : 52)
     #define BIAS (SINGLE ? 127 : 1023)
     #define LN2 0.6931471805599453
+    #if THMM_BYTES
+    typedef double dvec __attribute__((vector_size(LANES * 8), aligned(8)));
+    #define tally(total, v) (*(dvec*)(total) += __builtin_convertvector(v, dvec))
+    #else
+    #define tally(total, v) (*(total) += (v))
+    #endif
     """
     # Denormals cost x86 about 100 cycles each. A kernel flushes them on its own thread until it returns.
     unsigned flush_denormals() noexcept nogil
     void restore_denormals(unsigned old) noexcept nogil
+    void tally(double* total, vec v) noexcept nogil  # add each lane to its double
     const int FRACTION
     const int BIAS
     const double LN2
@@ -93,9 +100,3 @@ cdef inline vec vlog(vec x) noexcept nogil:
         p = ((p * z + splat(2.0 / 13)) * z + splat(2.0 / 11)) * z + splat(2.0 / 9)
     p = (((p * z + splat(2.0 / 7)) * z + splat(2.0 / 5)) * z + splat(2.0 / 3)) * z + splat(2)
     return if_equal(x, splat(0), splat(-INFINITY), p * s + e * splat(LN2))
-
-
-cdef inline void tally(double* total, vec v) noexcept nogil:
-    cdef int i
-    for i in range(LANES):
-        total[i] += lane(v, i)

@@ -1,5 +1,5 @@
 # Mixtures with no memory: runs of columns pooled into one density each, and posteriors shared out again.
-# A run's last vector reaches into the next run, so rows have a vector of slack and stores keep other lanes.
+# A run's last vector reaches into the next run, so rows have a vector of slack and runs go in order.
 
 
 cdef inline vec within_run(index left, vec inside, vec outside) noexcept nogil:
@@ -10,6 +10,35 @@ cdef inline vec within_run(index left, vec inside, vec outside) noexcept nogil:
     return if_less(load(places), splat(left), inside, outside)
 
 
+cdef inline void pool_run(
+    index frames, index size, const real* densities, index row, const real* log_weights,
+    real* tops, real* sums, real* shares, index share_row,
+) noexcept nogil:
+    """Each step has a loop of its own, whose short turns the processor can overlap."""
+    cdef index t, c
+    cdef vec top, total, x
+    for t in range(frames):
+        top = splat(-INFINITY)
+        for c from 0 <= c < size by LANES:
+            top = vmax(top, within_run(size - c, load(densities + t * row + c) + load(log_weights + c), top))
+        tops[t] = lane(across_max(top), 0)
+    for t in range(frames):
+        total = splat(0)
+        for c from 0 <= c < size by LANES:
+            x = vexp(load(densities + t * row + c) + load(log_weights + c) - splat(tops[t]))
+            x = within_run(size - c, x, splat(0))
+            total = total + x
+            if shares != NULL:
+                store(shares + t * share_row + c, x)
+        sums[t] = lane(across_sum(total), 0)
+    for t in range(frames if shares != NULL else 0):
+        x = splat(1 / sums[t] if sums[t] > 0 else 0)
+        for c from 0 <= c < size by LANES:
+            store(shares + t * share_row + c, load(shares + t * share_row + c) * x)
+    for t from 0 <= t < frames by LANES:
+        store(tops + t, load(tops + t) + vlog(load(sums + t)))
+
+
 def pool(
     const real[:, ::1] densities, const int64_t[::1] bounds, const real[::1] log_weights, real[:, ::1] out,
     real[:, ::1] shares=None,
@@ -18,43 +47,30 @@ def pool(
 
     `shares` gets each column's part of its sum.
     """
-    cdef index n = densities.shape[0], runs = bounds.shape[0] - 1, stride = out.shape[1], block, t, j, c, stop
-    cdef Arena arena = Arena()
-    cdef real* sums = arena.reals(FRAME_BLOCK * stride)
-    cdef real* parts = arena.reals(densities.shape[1])
-    cdef const real* row
-    cdef vec top, total, x
+    cdef index n = densities.shape[0], runs = bounds.shape[0] - 1, block, frames, t, j, share_row = 0
+    cdef real tops[FRAME_BLOCK]
+    cdef real sums[FRAME_BLOCK]
+    cdef real* parts = NULL
     cdef unsigned flags
-    if densities.shape[1] < bounds[runs] + LANES - 1 or stride < runs or out.shape[0] < n:
+    if densities.shape[1] < bounds[runs] + LANES - 1 or out.shape[1] < runs or out.shape[0] < n:
         raise ValueError("the densities, bounds and output do not fit each other")
+    if shares is not None:
+        share_row = shares.shape[1]
+    memset(tops, 0, sizeof(tops))
+    memset(sums, 0, sizeof(sums))
     with nogil:
         flags = flush_denormals()
         for block from 0 <= block < n by FRAME_BLOCK:
-            for t in range(block, min(block + FRAME_BLOCK, n)):
-                row = &densities[t, 0]
-                for j in range(runs):
-                    stop = bounds[j + 1]
-                    top = splat(-INFINITY)
-                    for c from bounds[j] <= c < stop by LANES:
-                        top = vmax(top, within_run(stop - c, load(row + c) + load(&log_weights[c]), top))
-                    top = across_max(top)
-                    total = splat(0)
-                    for c from bounds[j] <= c < stop by LANES:
-                        x = within_run(stop - c, vexp(load(row + c) + load(&log_weights[c]) - top), splat(0))
-                        store(parts + c, x)
-                        total = total + x
-                    total = across_sum(total)
-                    out[t, j], sums[(t - block) * stride + j] = lane(top, 0), lane(total, 0)
-                    if shares is not None:
-                        total = if_less(splat(0), total, splat(1) / total, total)
-                        for c from bounds[j] <= c < stop by LANES:
-                            store(&shares[t, c], load(parts + c) * total)
-            stop = min(n - block, <index>FRAME_BLOCK) * stride
-            for c from 0 <= c < stop by LANES:
-                store(sums + c, vlog(load(sums + c)))
-            for c in range(stop):
-                (&out[block, 0])[c] += sums[c]
-                sums[c] = 0
+            frames = min(n - block, <index>FRAME_BLOCK)
+            for j in range(runs):
+                if share_row:
+                    parts = &shares[block, bounds[j]]
+                pool_run(
+                    frames, bounds[j + 1] - bounds[j], &densities[block, bounds[j]], densities.shape[1],
+                    &log_weights[bounds[j]], tops, sums, parts, share_row,
+                )
+                for t in range(frames):
+                    out[block + t, j] = tops[t]
         restore_denormals(flags)
 
 

@@ -39,43 +39,55 @@ cdef inline index choose(real* scores, index cells, vec top, index likely, doubl
 
 
 cdef inline vec score_predecessors(
-    const Chain* chain, const real* alpha, index j, index cell, real* scores
+    const Chain* chain, index blocks, index width, const real* alpha, index j, index cell, real* scores
 ) noexcept nogil:
-    cdef const real* within = chain.log_within + cell * chain.width
+    cdef const real* within = chain.log_within + cell * width
     cdef vec top = splat(-INFINITY), switch, score
     cdef index i, c
-    for i in range(chain.blocks):
-        switch = splat(chain.log_switch[j * chain.blocks + i])
-        for c from 0 <= c < chain.width by LANES:
-            score = load(within + c) if i == j or chain.form == SHARED else splat(chain.log_entry[cell])
-            score = load(alpha + i * chain.width + c) + (switch + score)
-            store(scores + i * chain.width + c, score)
+    for i in range(blocks):
+        switch = splat(chain.log_switch[j * blocks + i])
+        for c from 0 <= c < width by LANES:
+            score = load(within + c) if blocks == 1 or i == j or chain.form == SHARED else splat(chain.log_entry[cell])
+            score = load(alpha + i * width + c) + (switch + score)
+            store(scores + i * width + c, score)
             top = vmax(top, score)
     return across_max(top)
 
 
-cdef index trace(
-    int mode, const Chain* chain, const Group* group, index g, index cell, const double* uniforms, int64_t* path
+cdef inline index trace_as(
+    int mode, index blocks, index width, const Chain* chain, const Group* group, index g, index cell,
+    const double* uniforms, int64_t* path,
 ) noexcept nogil:
     """Trace back from the ends or, unless it is -1, from `cell` on the frame after the last.
 
     Return the cell on the first frame. The caller has made sure that a path exists.
     """
     cdef real* scores = group.scratch
-    cdef index t, c, j = max(cell, 0) // chain.width
+    cdef index t, c, j = 0 if blocks == 1 else max(cell, 0) // width
     cdef vec top = splat(-INFINITY), score
     cdef Wide end
     for t in range(group.length[g] - 1, -1, -1):
         if cell >= 0:
-            top = score_predecessors(chain, record_at(chain, group, t, g), j, cell, scores)
+            top = score_predecessors(chain, blocks, width, record_at(chain, group, t, g), j, cell, scores)
         else:
-            for c from 0 <= c < chain.cells by LANES:
-                end = get(mode, group.ends[g] + c, chain.cells)
+            for c from 0 <= c < blocks * width by LANES:
+                end = get(mode, group.ends[g] + c, blocks * width)
                 score = end.m if mode == BEST else vlog(end.m) + end.e * splat(LN2)
                 store(scores + c, load(record_at(chain, group, t, g) + c) + score)
                 top = vmax(top, across_max(load(scores + c)))
-        cell = choose(scores, chain.cells, top, max(cell, 0), -1.0 if uniforms == NULL else uniforms[t])
-        if not j * chain.width <= cell < (j + 1) * chain.width:
-            j = cell // chain.width
-        path[t] = chain.numbers[j] + cell - j * chain.width
+        cell = choose(scores, blocks * width, top, max(cell, 0), -1.0 if uniforms == NULL else uniforms[t])
+        if blocks > 1 and not j * width <= cell < (j + 1) * width:
+            j = cell // width
+        path[t] = cell if blocks == 1 else chain.numbers[j] + cell - j * width
     return cell
+
+
+cdef index trace(
+    int mode, const Chain* chain, const Group* group, index g, index cell, const double* uniforms, int64_t* path
+) noexcept nogil:
+    cdef Chain local = chain[0]
+    if uniforms != NULL or chain.blocks > 1:
+        return trace_as(mode, chain.blocks, chain.width, &local, group, g, cell, uniforms, path)
+    if chain.width > LANES:
+        return trace_as(BEST, 1, chain.width, &local, group, g, cell, NULL, path)
+    return trace_as(BEST, 1, LANES, &local, group, g, cell, NULL, path)

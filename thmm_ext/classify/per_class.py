@@ -32,7 +32,9 @@ def fresh(model: Any) -> SequenceModel:
 
 def as_ours(model: Any) -> SequenceModel:
     """A copy of a model with its parameters. A stock mixture stays one of independent frames."""
-    plain = isinstance(model, GeneralMixtureModel) and not isinstance(model, SequenceModel)
+    if isinstance(model, SequenceModel):
+        return stock.copied(model)  # its Gaussians stay stacked, which makes further copies cheap
+    plain = isinstance(model, GeneralMixtureModel)
     return from_pomegranate(model, temporal=False) if plain else from_pomegranate(model)
 
 

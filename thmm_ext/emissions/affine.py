@@ -163,7 +163,11 @@ class FullNormals(Group):
         residual = np.concatenate([-slopes, np.broadcast_to(np.eye(d), self.covs.shape)], axis=2)
         miss = (best - self.intercepts) * fixed
         covs = residual @ scatter @ _transposed(residual) + miss[:, :, None] * miss[:, None, :]
-        covs = self._floored((covs + _transposed(covs)) / 2, counts * fed, mean[:, p:], holds, settings)
+        # A residual variance is a difference of large terms, and says nothing below their rounding error.
+        noise = RIDGE * _apply(residual**2, np.einsum("kii->ki", moments[:, :-1, :-1])) * bool(self.order)
+        covs = self._floored(
+            (covs + _transposed(covs)) / 2, counts * fed, mean[:, p:], noise, holds, settings
+        )
         inertia = np.where(fed[:, None], holds.means, 1.0)
         self._write(
             gaussians.blend(self.slopes, slopes, np.where(fixed & fed[:, None], 0.0, inertia)[..., None]),
@@ -186,11 +190,17 @@ class FullNormals(Group):
         return _transposed(np.linalg.solve(gram, _transposed(cross * scale[:, None, :]))) * scale[:, None, :]
 
     def _floored(
-        self, covs: Float64Array, counts: Float64Array, means: Float64Array, holds: Any, settings: Settings
+        self,
+        covs: Float64Array,
+        counts: Float64Array,
+        means: Float64Array,
+        noise: Float64Array,
+        holds: Any,
+        settings: Settings,
     ) -> Float64Array:
         variances, old = np.maximum(np.einsum("kii->ki", covs), 0), np.einsum("kii->ki", self.covs)
         floor = variance_floor(np.broadcast_to(counts[:, None], old.shape), means, variances, old, settings)
-        floor = np.maximum(floor, holds.min_cov)
+        floor = np.maximum(np.maximum(floor, noise), holds.min_cov)
         diagonal = np.repeat(
             [leaf.covariance_type == "diag" for leaf in self.leaves], [*map(size_of, self.leaves)]
         )

@@ -51,9 +51,16 @@ class NormalStack(torch.nn.ModuleList):
             modules = self.__dict__.setdefault(name, {str(k): self._normal(k) for k in range(len(self))})
             self.__dict__.update(means=None, covs=None)
             return modules
+        if name.isdigit():
+            self._modules  # noqa: B018
         if self.stacked:
             raise AttributeError(name)
         return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.isdigit():
+            self._modules  # noqa: B018
+        super().__setattr__(name, value)
 
     def _normal(self, k: int) -> Normal:
         given = () if self.means is None or self.covs is None else (self.means[k], self.covs[k])

@@ -8,6 +8,7 @@ from thmm_ext.inference.dispatch import kernel, padded
 
 FLOAT64 = np.dtype(np.float64)
 TILE = 4
+NEAR = {4: 16.0, 8: 1e3}  # by item size: means this many deviations from zero cost that many roundings
 WIDEST = 16  # lanes in the widest vector
 
 
@@ -44,10 +45,18 @@ class DiagonalBank(_Bank):
         )
         self.constants = np.zeros(self.width, dtype)
         self.constants[: len(means)] = logs.sum(axis=1)
+        self.near = None  # without the subtraction, which is a third of the work
+        if np.abs(shifts := means * scales).max() < NEAR[dtype.itemsize]:
+            self.near = self._by_lane(np.stack([self.centres, scales, shifts, logs], 2))
 
     def densities(self, frames: FloatArray, gaps: bool, stride: int) -> FloatArray:
         out = self._rows(len(frames), stride)
-        self.kernel.diagonal_densities(frames, self.parameters, self.constants, gaps, out)
+        if gaps or self.near is None:
+            self.kernel.diagonal_densities(
+                frames, self.parameters, self.constants, "gaps" if gaps else "far", out
+            )
+        else:
+            self.kernel.diagonal_densities(frames, self.near, self.constants, "near", out)
         return out
 
     def add_moments(

@@ -1,8 +1,10 @@
 """A quick check that a model is as it was when something was derived from it."""
 
+from itertools import chain
 from operator import is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.parametrize import ParametrizationList
 
@@ -47,13 +49,10 @@ class Fingerprint:
                 self._elsewhere.append(tensor)
 
     def _read(self) -> tuple[list[Any], list[int], list[bytes]]:
-        objects = [item for holder in self._holders for item in holder]
+        objects = list(chain.from_iterable(self._holders))
         objects += [stack[name] for stack in self._stacks for name in ("means", "covs")]
-        return (
-            objects,
-            [tensor.data_ptr() for tensor in self._tensors],
-            [view.tobytes() for view in self._views],
-        )
+        addresses = list(map(torch.Tensor.data_ptr, self._tensors))
+        return objects, addresses, list(map(np.ndarray.tobytes, self._views))
 
     def holds(self) -> bool:
         objects, addresses, content = self._read()

@@ -42,8 +42,8 @@ class Network:
         """(frames, cells) summed over each state's components."""
         if len(self.firsts) == len(self.states):
             return values
-        if add is np.add and len(self.states) <= 1024:
-            return values @ np.eye(len(self.firsts), dtype=values.dtype)[self.states]
+        if add is np.add and len(values) > 16 and len(set(np.bincount(self.states))) == 1:
+            return np.einsum("tjk->tj", values.reshape(len(values), len(self.firsts), -1))  # the quickest way
         return add.reduceat(values, self.firsts, axis=1)
 
     def require_possible(self, scores: Float64Array, batch: Batch, given: FloatArray | None = None) -> None:

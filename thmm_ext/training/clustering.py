@@ -53,3 +53,10 @@ def flat_start(batch: Batch, n_states: int) -> IndexArray:
     """Each sequence cut into equal parts; a shorter one gives a frame to each state that it reaches."""
     lengths = np.repeat(batch.lengths, batch.lengths)
     return batch.positions() * n_states // np.maximum(lengths, n_states)
+
+
+def transitions(labels: IndexArray, batch: Batch, n: int) -> FloatArray:
+    """How the labels follow each other, blended with even odds so that EM can still change its mind."""
+    moves = np.flatnonzero((batch.positions()[1:] > 0) & (labels[1:] >= 0) & (labels[:-1] >= 0))
+    counts = np.bincount(labels[moves] * n + labels[moves + 1], minlength=n * n).reshape(n, n) + 1 / n
+    return 0.8 * counts / counts.sum(axis=1, keepdims=True) + 0.2 / n

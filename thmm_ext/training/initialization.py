@@ -17,7 +17,7 @@ from thmm_ext.emissions.kinds import allocate
 from thmm_ext.emissions.stack import members, size_of
 from thmm_ext.emissions.temporal import AutoregressiveNormal, TemporalCategorical
 from thmm_ext.inference.batch import Batch, FloatArray, IndexArray
-from thmm_ext.training.clustering import cluster, points_of, windows_of
+from thmm_ext.training.clustering import cluster, points_of, transitions, windows_of
 
 CHUNK = 4096
 
@@ -82,6 +82,10 @@ class Starter:
                 if mixture.priors is None:
                     counts = np.bincount(inner[labels == column], minlength=k) + 1 if fresh else np.ones(k)
                     stock.assign_priors(mixture, counts / counts.sum())
+                if fresh and len(users) > 1 and getattr(mixture, "temporal", False) and mixture.edges is None:
+                    # States on one codebook may differ in nothing but their chains.
+                    own = transitions(np.where(labels == column, inner, -1), self.batch, k)
+                    stock.assign(mixture, "edges", np.log(own))
                 stock.mark_initialized(mixture, self.batch.n_features)
 
     @staticmethod
