@@ -163,3 +163,11 @@ def test_the_threshold_lets_in_the_share_of_outsiders_asked_for():
     classifier = te.SequenceClassifier(Normal(), adapt=True).fit(X[::3] + X[1::3], y[::3] + y[1::3])
     answers = classifier.fit_threshold(X, y, false_accepts=0.1).identify(X[2::3], unknown="?")
     assert np.mean(answers != "?") == approx(0.1)
+
+
+def test_a_given_background_is_copied_without_a_module_for_each_gaussian():
+    X, y = corpus(6)
+    background = MODELS["gmm"]().fit(X)
+    fitted = te.SequenceClassifier(background, adapt=True).fit(X, y, background=background)
+    assert fitted.background_ is not background
+    assert all(model.distributions.stacked for model in fitted.models_)
