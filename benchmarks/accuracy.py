@@ -167,7 +167,7 @@ def main() -> None:
     kinds = {
         "speakers": "train and test folders with one folder a speaker",
         "words": "the same with one folder a word",
-        "phones": "labelled recordings; without splits, the last 60 are test and the 60 before them dev",
+        "phones": "train and test splits of recordings with label files",
     }
     for kind, text in kinds.items():
         parser.add_argument(f"--{kind}", nargs="+", type=Path, default=[], metavar="DIR", help=text)

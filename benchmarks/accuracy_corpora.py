@@ -9,8 +9,6 @@ from thmm_ext import speech
 from thmm_ext.classify.evaluation import TIMIT_39
 from thmm_ext.speech.features import map_in_threads
 
-TAIL = 60  # utterances in each of test and dev, at the end of a phone corpus that has no splits
-
 
 class Corpus(NamedTuple):
     sample_rate: int
@@ -22,10 +20,7 @@ class Corpus(NamedTuple):
 
 
 def phones(root: Path, dev: bool, limit: int | None) -> Corpus:
-    if not (names := speech.splits(root)):
-        everything = speech.segment_corpus(root)
-        train, test = everything[: -2 * TAIL], everything[-2 * TAIL : -TAIL] if dev else everything[-TAIL:]
-    elif dev and "dev" not in names:
+    if dev and "dev" not in speech.splits(root):
         everything = speech.segment_corpus(root, "train")
         train, test = [item for i, item in enumerate(everything) if i % 10], everything[::10]
     else:

@@ -64,10 +64,11 @@ def _fitted(task: Task, view: View, *classifiers: Any) -> Member:
 
 
 def _mixture(task: Task) -> Member:
-    """A background mixture adapted to each class, with a chain of components where that is cheap."""
+    """A background mixture adapted to each class, with a chain of components where that may pay."""
     view, n_frames = View.plain(task.batch, task.cepstra), len(task.batch.frames)
     n = int(np.clip(min(n_frames / 150, MOST_GAUSSIANS / (task.labels.max() + 1)), 1, 128))
-    model = TemporalGMM.gaussian(n, temporal=n <= 32, min_variance=1e-3, max_iter=12, random_state=task.seed)
+    chained = n <= 64 and not task.cepstra  # on voices the chain added errors
+    model = TemporalGMM.gaussian(n, temporal=chained, min_variance=1e-3, max_iter=12, random_state=task.seed)
     seen, rng = view(task.batch), np.random.default_rng(task.seed)
     some = rng.permutation(len(seen))[: max(len(seen) * SAMPLE // n_frames, 200)]
     classifier = SequenceClassifier(model, adapt=True, relevance=8)

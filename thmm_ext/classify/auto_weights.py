@@ -14,6 +14,7 @@ from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 FOLDS = 3
 ENOUGH = 400  # held-out sequences, after which no further fold is tried
 MOST = 3000  # held-out sequences in a fold
+MOST_FRAMES = 300_000  # of the training data times the number of folds, if that is above 1
 PULL = 2.0  # toward equal weights, in nats for a change as large as all of them together
 SMALLEST = 0.04  # a smaller share of the weight is not worth a model
 
@@ -28,15 +29,16 @@ def folds(batch: Batch, labels: IndexArray, rng: np.random.Generator) -> list[In
     means = np.add.reduceat(frames, batch.offsets[:-1], dtype=np.float64) / batch.lengths[:, None]
     means -= np.transpose([np.bincount(labels, column) / counts for column in means.T])[labels]
     clusters = _clusters(means, rng)
-    sizes, found = np.bincount(clusters), list[IndexArray]()
-    for cluster in np.argsort(np.abs(sizes - len(labels) / 4), kind="stable"):
+    found = []
+    for cluster in np.unique(clusters):
         inside = rng.permutation(np.flatnonzero(clusters == cluster))
         inside = inside[np.argsort(labels[inside], kind="stable")]
         rank = np.arange(len(inside)) - np.searchsorted(labels[inside], labels[inside])
-        held = rng.permutation(inside[rank < counts[labels[inside]] // 2])[:MOST]
-        if len(held) and sum(map(len, found)) < ENOUGH:
+        if len(held := rng.permutation(inside[rank < counts[labels[inside]] // 2])[:MOST]):
             found.append(np.sort(held))
-    return found
+    found.sort(key=lambda held: abs(np.log(4 * len(held) / len(labels))))  # a quarter is the best size
+    wanted = 1 + np.searchsorted(np.cumsum([len(held) for held in found]), ENOUGH)
+    return found[: min(wanted, max(MOST_FRAMES // len(frames), 1))]
 
 
 def _clusters(points: Float64Array, rng: np.random.Generator) -> IndexArray:

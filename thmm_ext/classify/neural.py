@@ -122,7 +122,7 @@ class NeuralScorer(FrameScorer, BaseEstimator):
 
 
 class NeuralClassifier(ScoringClassifier):
-    """A `NeuralScorer` for whole sequences: the design "frames" suits voices, and "shape" words or gestures."""
+    """A `NeuralScorer` for whole sequences. The design "frames" suits voices, and "shape" words."""
 
     def __init__(self, design: str | Design = "frames", effort: float = 1.0, random_state: Any = 0) -> None:
         self.design = design

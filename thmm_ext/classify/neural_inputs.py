@@ -120,7 +120,7 @@ class Examples:
     def draw(
         self, size: int, longest: int, gap: int, how: Distortion, unit: float, rng: np.random.Generator
     ) -> Stream:
-        """Crops of at most `longest` frames that fill `size` rows. `unit` is the first feature's deviation."""
+        """Crops of at most `longest` frames that fill `size` rows. `unit` is feature 0's deviation."""
         batch = self.batch
         chosen = np.searchsorted(self.chances[:-1], rng.random(size // (1 + gap)), side="right")
         whole = batch.offsets[chosen + 1] - batch.offsets[chosen]

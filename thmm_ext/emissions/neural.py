@@ -22,7 +22,7 @@ class NeuralNormal(ConditionalEmission):
     term and one hidden layer of `width` units.
 
     It starts as a linear autoregression. Each M-step takes `steps` of gradient descent and keeps them only if
-    they raise the weighted likelihood, so EM stays monotone. Until then it holds the frames that it was given.
+    they raise the weighted likelihood, so EM stays monotone. Until then it holds the E-step's frames.
     """
 
     def __init__(
