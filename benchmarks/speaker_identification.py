@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
-import thmm_ext as te
+from thmm_ext import SequenceClassifier, TemporalGMM
 from thmm_ext.classify.evaluation import error_rate, mcnemar
 from thmm_ext.speech import FrontEnd, choose_sample_rate, class_corpus
 
@@ -18,10 +18,8 @@ def systems(X, y, size, iterations):
     """Each system's name and its fitted classifier, the plain GMM first."""
 
     def fitted(shared=False, **options):
-        model = te.TemporalGMM.gaussian(
-            size, min_variance=0.01, max_iter=iterations, random_state=0, **options
-        )
-        return te.SequenceClassifier(model, priors="uniform", shared_codebook=shared).fit(X, y)
+        model = TemporalGMM.gaussian(size, min_variance=0.01, max_iter=iterations, random_state=0, **options)
+        return SequenceClassifier(model, priors="uniform", shared_codebook=shared).fit(X, y)
 
     yield "GMM", fitted(temporal=False)
     yield "temporal GMM", fitted()
@@ -56,8 +54,8 @@ def timing(X, y, X_test, y_test, sizes, iterations):
     starts = np.cumsum([0, *map(len, X_test[:-1])])
 
     def ours(size):
-        model = te.TemporalGMM.gaussian(size, max_iter=iterations, tol=None, random_state=0)
-        classifier = te.SequenceClassifier(model, priors="uniform").fit(X, y)
+        model = TemporalGMM.gaussian(size, max_iter=iterations, tol=None, random_state=0)
+        classifier = SequenceClassifier(model, priors="uniform").fit(X, y)
         return lambda: classifier.predict(X_test)
 
     def theirs(size):

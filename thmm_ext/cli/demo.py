@@ -1,6 +1,7 @@
 """`thmm demo`."""
 
 from argparse import Namespace
+from typing import Any
 
 import thmm_ext as te
 from thmm_ext.cli.report import print_rates, rates
@@ -13,7 +14,7 @@ def run(options: Namespace) -> None:
         f"Japanese Vowels: 9 speakers, {len(X)} utterances to train on and {len(X_test)} to identify.\n",
         flush=True,
     )
-    common = {"max_iter": 20, "random_state": 0}
+    common: dict[str, Any] = {"max_iter": 20, "random_state": 0}
     models = {
         "GMM, 8 components": te.TemporalGMM.gaussian(8, temporal=False, **common),
         "temporal GMM, 8 components": te.TemporalGMM.gaussian(8, **common),

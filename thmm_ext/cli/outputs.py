@@ -17,7 +17,7 @@ class Outputs:
 
     def __init__(self, options: Namespace, paths: list[Path], references: set[Path]) -> None:
         output = options.output
-        named = None if output is None or output.is_dir() else output.suffix.lower()[1:]
+        named = "" if output is None or output.is_dir() else output.suffix.lower()[1:]
         one_file = named in _SUFFIXES
         self.format = options.format or (named if one_file else "textgrid")
         if one_file and (named != self.format or (named == "textgrid" and len(paths) > 1)):

@@ -61,7 +61,7 @@ def _on_segments(options: Namespace, front_end: FrontEnd, roots: dict[Path, Any]
             results = _predicted(classifier, store.take(numbers), own, [bounds[i] for i in numbers])
         for item, (labels, frames, scores) in zip(own, results, strict=True):
             times = _own_times(item) if frames is None else front_end.to_seconds(frames).tolist()
-            segments.append([Segment(*pair, str(label)) for pair, label in zip(times, labels, strict=True)])
+            segments.append([Segment(a, b, str(label)) for (a, b), label in zip(times, labels, strict=True)])
             confidences += [] if scores is None else [scores.tolist()]
     outputs.write(
         segments, confidences, [float(front_end.to_seconds(store.length(i))) for i in range(len(store))]

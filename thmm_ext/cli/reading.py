@@ -1,5 +1,6 @@
 """From the paths on a command line to frames and models."""
 
+import gc
 import os
 import pickle
 import signal
@@ -89,9 +90,12 @@ def _while_torch_imports(read: Callable[[Any], Any], items: Sequence[Any]) -> It
                 _read_ahead(read, items, file, parent)
             finally:
                 os._exit(0)
+        gc.disable()  # the imports make many objects and little garbage
         try:
             import_module("thmm_ext.classify.sequence")
         finally:
+            gc.freeze()
+            gc.enable()
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
         file.seek(0)

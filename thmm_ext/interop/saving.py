@@ -29,7 +29,7 @@ def load(path: StrPath, classes: Iterable[type] = ()) -> Any:
 
     A class of your own must be imported already, or be among `classes`. None of its methods is run.
     """
-    given = [classes] if isinstance(classes, type) else list(classes)
+    given: list[Any] = [classes] if isinstance(classes, type) else list(classes)
     if not all(isinstance(cls, type) for cls in given):
         raise ValueError("classes must be a list of classes, as in load(path, classes=[Drift]).")
     header, arrays = saving_file.read(path)
