@@ -69,6 +69,10 @@ def test_namesakes_keep_their_folders(thmm, phone_model, recording, tmp_path):
     assert list(read_ctm(tmp_path / "all.ctm")) == [("a/1", "1"), ("b/1", "1")]
 
 
+def test_forgetting_segments_is_pointed_out(thmm, phones, tmp_path):
+    assert thmm("train", phones, "-o", tmp_path / "m").refuses(phones, "--segments")
+
+
 def test_align(thmm, phone_model, recording, tmp_path):
     path, truth = recording
     assert thmm("align", phone_model, path).refuses(path, "transcript is missing")

@@ -67,7 +67,12 @@ def _settle(options: Namespace) -> None:
 
 
 def _on_recordings(options: Namespace, split: str | None, dev: Any) -> tuple[AudioClassifier, int]:
-    paths, labels = class_corpus(options.corpus, split)
+    try:
+        paths, labels = class_corpus(options.corpus, split)
+    except ValueError as error:
+        if "class folders" not in str(error):
+            raise
+        raise ValueError(f"{error} Or, if they have label files, add --segments.") from None
     members = defaultdict(list)
     for number, label in enumerate(labels):
         members[label].append(number)
