@@ -72,7 +72,7 @@ class FullNormals(Group):
         self.whiteners = np.tril(np.linalg.inv(factors / deviations[:, :, None]) / deviations[:, None, :])
         self.bank = AffineBank(self.whiteners, self.slopes)
 
-    allocate = staticmethod(gaussians.allocate)  # type: ignore[assignment]
+    allocate = staticmethod(gaussians.allocate)
 
     def _read(self) -> tuple[Float64Array, Float64Array, Float64Array]:
         """Slopes (columns, d, order * d), intercepts (columns, d) and covariances (columns, d, d)."""

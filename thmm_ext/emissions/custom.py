@@ -69,6 +69,20 @@ def as_tensors(leaf: Any, *arrays: FloatArray) -> tuple[torch.Tensor, ...]:
     return tuple(torch.tensor(array, dtype=dtype, device=device) for array in arrays)
 
 
+class _Copies:
+    """The same frames for one leaf after another, copied again only if a leaf has written to them."""
+
+    def __init__(self, arrays: tuple[FloatArray, ...]) -> None:
+        self.arrays = arrays
+        self.made: dict[Any, tuple[torch.Tensor, ...]] = {}
+
+    def of(self, leaf: Any) -> tuple[torch.Tensor, ...]:
+        place = stock.place_of(leaf)
+        if place not in self.made or any(t.is_inference() or t._version for t in self.made[place]):
+            self.made[place] = as_tensors(leaf, *self.arrays)
+        return self.made[place]
+
+
 def updating(leaf: Any) -> torch.set_grad_enabled:
     """Closed-form updates write to parameters in place, which needs gradients off. A leaf that holds layers
     or an optimiser may take gradient steps instead."""
@@ -105,9 +119,10 @@ class Custom(Group):
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         out = np.zeros((self.n_columns, len(frames)))
         rows, seen, inputs = self._inputs(frames)
+        copies = _Copies(inputs)
         for k, leaf in enumerate(self.leaves if len(seen) else ()):
             stock.refresh(leaf)
-            tensors = as_tensors(leaf, *inputs)
+            tensors = copies.of(leaf)
             out[k, rows] = call_checked(
                 lambda *t, leaf=leaf: log_density(leaf, *t), tensors, self.names[k], seen
             )
@@ -128,9 +143,11 @@ class Custom(Group):
         ]
 
     def absorb(self, statistics: Unsummarized) -> Unsummarized:
-        for k, leaf in self._trained():
-            for inputs, weights in statistics.parts if statistics.counts[k] > 0 else ():
-                tensors = as_tensors(leaf, *inputs)
+        fed = [(k, leaf) for k, leaf in self._trained() if statistics.counts[k] > 0]
+        for inputs, weights in statistics.parts:
+            copies = _Copies(inputs)
+            for k, leaf in fed:
+                tensors = copies.of(leaf)
                 own = torch.tensor(weights[:, k], device=tensors[0].device)
                 with updating(leaf):
                     leaf.summarize(*tensors, sample_weight=own)

@@ -58,7 +58,7 @@ class DiagonalNormals(Group):
             )
         self._banks: dict[np.dtype, DiagonalBank] = {}
 
-    allocate = staticmethod(gaussians.allocate)  # type: ignore[assignment]
+    allocate = staticmethod(gaussians.allocate)
 
     def holds_in_float32(self, largest: float) -> bool:
         span = largest + self.reach

@@ -53,6 +53,8 @@ def _parameters(leaf: Any) -> dict[str, Float64Array]:
 class Families(Group):
     """Leaves of one class."""
 
+    thread_safe = False  # torch brings its own threads
+
     def __init__(self, leaves: list[Any], names: list[str]) -> None:
         super().__init__(leaves, names)
         self.kind, self.copies = type(leaves[0]), [stock.working_copy(leaf) for leaf in leaves]
@@ -81,7 +83,14 @@ class Families(Group):
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         out = np.zeros((self.n_columns, len(frames)))
         if not frames.gaps:
-            X = torch.from_numpy(frames.as_type(FLOAT64).copy())
+            X = torch.from_numpy(
+                np.array(frames.values, FLOAT64, order="F")
+            )  # torch is slow along short rows
+            if self.kind is dist.Poisson and frames.values.min() >= 0:
+                rates = torch.stack([copy.lambdas for copy in self.copies])
+                if rates.min() > 0:  # log(x!) is most of the work, and the same for every rate
+                    logs = X @ rates.log().T - rates.sum(dim=1) - torch.lgamma(X + 1).sum(dim=1, keepdim=True)
+                    return widened(logs.numpy(), dtype, stride)
             for k, copy in enumerate(self.copies):
                 out[k] = call_checked(copy.log_probability, (X,), self.names[k], frames)
         for i in range(frames.values.shape[1] if frames.gaps else 0):
@@ -94,10 +103,14 @@ class Families(Group):
         return widened(out.T, dtype, stride)
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Statistics:
-        seen = ~np.isnan(frames.values)
-        X = np.where(seen, frames.as_type(FLOAT64), 1.0)  # 1 is in every support, and here it has no weight
+        X, columns = (
+            np.array(frames.values, FLOAT64, order="F"),
+            np.array(weights[:, : self.n_columns].T, order="C"),
+        )
+        seen = ~np.isnan(X)
+        X[~seen] = 1.0  # 1 is in every support, and here it has no weight
         added = {
-            str(k): self._sums(copy, X, seen * weights[:, k, None]) for k, copy in enumerate(self.copies)
+            str(k): self._sums(copy, X, seen * columns[k, :, None]) for k, copy in enumerate(self.copies)
         }
         return Statistics(added) if sums is None else sums + Statistics(added)
 

@@ -27,7 +27,8 @@ def read(leaf: Any, name: str, full: bool) -> tuple[Float64Array, Float64Array]:
         return leaf.means, leaf.covs if full else leaf.covs.reshape(leaf.means.shape)
     means, covs = stock.values(leaf.means), stock.values(leaf.covs)
     d, kind = len(means), leaf.covariance_type
-    if covs.shape not in {"full": [(d, d)], "diag": [(d,)], "sphere": [(), (1,), (d,)]}.get(kind, []):
+    shapes: dict[str, list[Any]] = {"full": [(d, d)], "diag": [(d,)], "sphere": [(), (1,), (d,)]}
+    if covs.shape not in shapes.get(kind, []):
         raise ValueError(
             f"{name} has covariance_type={kind!r} and {d} means, but covs of shape {covs.shape}."
         )

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 from pomegranate import distributions as dist
 from pomegranate.gmm import GeneralMixtureModel
 from torch.nn.utils.parametrize import type_before_parametrizations
@@ -71,7 +72,7 @@ def allocate(module: Any, frames: Frames) -> None:
         for member in members(module.distributions):
             allocate(member, frames)
         if module.priors is None:
-            stock.assign_priors(module, [1 / module.k] * module.k)
+            stock.assign_priors(module, np.full(module.k, 1 / module.k))
         stock.mark_initialized(module, n_features)
     elif group is ByFeature:
         for i, part in enumerate(module.distributions):

@@ -62,6 +62,11 @@ class NormalStack(torch.nn.ModuleList):
             self._modules  # noqa: B018
         super().__setattr__(name, value)
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """Moving to the CPU or to float64 changes nothing, and so leaves the stack stacked."""
+        probe = torch.empty(0, dtype=torch.float64)
+        return self if self.stacked and fn(probe) is probe else super()._apply(fn, recurse)
+
     def _normal(self, k: int) -> Normal:
         given = () if self.means is None or self.covs is None else (self.means[k], self.covs[k])
         return Normal(*given, covariance_type=self.covariance_type, frozen=self.frozen).double()

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 FloatArray: TypeAlias = NDArray[Any]  # float32 or float64, as the data is
-Float64Array: TypeAlias = NDArray[np.float64]
+Float64Array: TypeAlias = NDArray[np.floating[Any]]  # NumPy's own stubs often lose the precision
 IndexArray: TypeAlias = NDArray[np.int64]
 PerFrame: TypeAlias = torch.Tensor | list[torch.Tensor]
 

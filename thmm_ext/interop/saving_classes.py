@@ -50,7 +50,7 @@ def is_plain(cls: type) -> bool:
 
 def state_of(value: Any) -> dict[str, Any]:
     """The attributes worth storing: none that is derived from the others."""
-    cls = type(value)
+    cls: Any = type(value)
     ours = cls.__module__.startswith("thmm_ext.") or isinstance(value, SequenceModel)
     state = {
         name: item
@@ -147,6 +147,7 @@ def _imported() -> Iterator[type]:
 
 
 def _subclasses(base: type) -> Iterator[type]:
+    cls: type
     for cls in type.__subclasses__(base):
         yield cls
         yield from _subclasses(cls)

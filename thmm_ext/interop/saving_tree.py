@@ -87,7 +87,7 @@ class Writer:
 
     def tree(self, value: Any, place: str) -> Any:
         """`place` is what errors call the value, and the name of its array."""
-        cls = type(value)
+        cls: Any = type(value)
         if value is None or cls in (bool, int, str) or (cls is float and math.isfinite(value)):
             return value
         if id(value) in self._seen:
@@ -112,7 +112,7 @@ class Writer:
         return self._mutable(value, place)
 
     def _mutable(self, value: Any, place: str) -> list[Any]:
-        cls = type(value)
+        cls: Any = type(value)
         if cls in (list, set):
             return [cls.__name__, *self._items(value, place)]
         if cls in (dict, OrderedDict):

@@ -170,7 +170,9 @@ class SequenceModel(Remembers, Distribution):
         from thmm_ext.models.revision import adapted  # it knows every kind of model
 
         self._require_parameters()
-        return adapted(self, as_source(X, self.d, sample_weight, None, self.columns), relevance, parts, iterations)
+        return adapted(
+            self, as_source(X, self.d, sample_weight, None, self.columns), relevance, parts, iterations
+        )
 
     def summarize(self, X: Any, sample_weight: Any = None, priors: Any = None) -> torch.Tensor:
         """Add the E-step's statistics of `X` to those held, and return each sequence's log-likelihood."""

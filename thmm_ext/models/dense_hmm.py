@@ -104,7 +104,7 @@ class DenseMethods(MarkovModel, DenseHMM):
     def _tracked_scores(self, X: Any, batch: Batch) -> torch.Tensor:
         return of_hmm(self, self._network_for(batch), X, batch)
 
-    def viterbi(
+    def viterbi(  # type: ignore[override]
         self, X: Any = None, emissions: Any = None, priors: Any = None, *, components: bool = False
     ) -> PerFrame:
         if emissions is None:
@@ -152,7 +152,7 @@ class DenseMethods(MarkovModel, DenseHMM):
         )
         return batch.tensor(transitions), batch.unpack(log(posteriors)), firsts, lasts, batch.tensor(scores)
 
-    def summarize(
+    def summarize(  # type: ignore[override]
         self, X: Any, sample_weight: Any = None, emissions: Any = None, priors: Any = None
     ) -> torch.Tensor:
         if emissions is None:

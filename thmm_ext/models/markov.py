@@ -125,7 +125,7 @@ class MarkovModel(SequenceModel):
                         "frame. To mix such models, wrap each in AsRows inside a stock GeneralMixtureModel."
                     )
 
-    @property  # type: ignore[override]
+    @property
     def d(self) -> int | None:
         """The number of features."""
         if (parts := self._modules.get("distributions")) is not None:
@@ -143,7 +143,7 @@ class MarkovModel(SequenceModel):
     @property
     def _initialized(self) -> bool:
         parts = self._modules.get("distributions")
-        return parts is not None and all(map(stock.is_initialized, members(parts)))  # type: ignore[arg-type]
+        return parts is not None and all(map(stock.is_initialized, members(parts)))
 
     @_initialized.setter
     def _initialized(self, value: bool) -> None:
@@ -195,7 +195,7 @@ class MarkovModel(SequenceModel):
 
     def _settings(self) -> Settings:
         floors = (part.min_variance for part in stock.walk(self) if isinstance(part, MarkovModel))
-        floor = next((floor for floor in floors if floor is not None), None)
+        floor: Any = next((floor for floor in floors if floor is not None), None)
         if np.shape(floor) not in ((), (self.d,)) and self.d is not None:
             raise ValueError(f"min_variance has shape {np.shape(floor)}, but the data has {self.d} features.")
         return Settings(

@@ -57,7 +57,7 @@ class Network:
         one = batch.take(np.array([i]))
         densities = self.densities(one, FLOAT64)
         densities.given = None if given is None else given[batch.offsets[i] : batch.offsets[i + 1]]
-        alive = (recursions.log_alpha(self.chain, densities, one.offsets) > -np.inf).any(axis=1)
+        alive = recursions.log_alpha(self.chain, densities, one.offsets).max(axis=1) > -np.inf
         labels = "" if batch.priors is None else " and the priors"
         if not alive.all():
             raise ValueError(

@@ -35,9 +35,8 @@ class Quantizer(TransformerMixin, BaseEstimator):
         mean, variance = placeholder_moments(frames)
         scale = np.sqrt(variance) if self.standardize else np.ones_like(mean)
         points = np.nan_to_num((frames[~np.isnan(frames).all(axis=1)] - mean) / scale)
-        if (distinct := len(np.unique(points @ np.sqrt(np.arange(2, len(mean) + 2))))) < k:
-            if (distinct := len(np.unique(points, axis=0))) < k:
-                raise ValueError(f"X has {distinct} distinct frames, fewer than the {k} symbols asked for.")
+        if len(np.unique(points[:, 0])) < k and (distinct := len(np.unique(points, axis=0))) < k:
+            raise ValueError(f"X has {distinct} distinct frames, fewer than the {k} symbols asked for.")
         seed = int(arguments.generator(self.random_state).integers(2**31))
         with threadpool_limits(1):  # its sums, and so its centres, depend on the thread count
             centres = KMeans(k, n_init=1, max_iter=50, random_state=seed).fit(points).cluster_centers_

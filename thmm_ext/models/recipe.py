@@ -38,14 +38,16 @@ def remembered(function: Function) -> Function:
     return wrapper  # type: ignore[return-value]
 
 
-@functools.cache
+_signature = functools.cache(inspect.signature)
+
+
 def keyword_defaults(cls: type) -> dict[str, Any]:
     """The keyword-only options that every constructor and factory of `cls` passes on."""
     return {
         parameter.name: parameter.default
         for base in reversed(cls.__mro__)
         if issubclass(base, Remembers) and "__init__" in vars(base)
-        for parameter in inspect.signature(vars(base)["__init__"]).parameters.values()
+        for parameter in _signature(vars(base)["__init__"]).parameters.values()
         if parameter.kind is parameter.KEYWORD_ONLY
     }
 

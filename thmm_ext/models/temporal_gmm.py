@@ -165,9 +165,7 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
         start_from_best(self, sample, list(guesses(self, starter, by_window=order_of(self) > 0)), start)
 
     def _update_chain(self, network: Network, statistics: Statistics, settings: Settings) -> float:
-        if len(network.states) != self.k or (
-            isinstance(network.emissions.leaves[0], TemporalGMM) and self.k == 1
-        ):
+        if network.emissions.leaves[0] is self:
             return 0.0  # the emissions hold the whole mixture, and have updated its weights
         counts = np.vstack([statistics["within"][0], statistics["starts"]])
         if self.temporal and self.estimator != "posterior-product":

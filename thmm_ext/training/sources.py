@@ -44,7 +44,7 @@ class Source(ABC):
         if not len(order):
             raise ValueError("Every sequence has the weight 0, so there is nothing to fit.")
         longest = max(frames // min(len(order), 10), 1)
-        enough = np.searchsorted(np.cumsum(np.minimum(lengths[order], longest)), frames) + 1
+        enough = int(np.searchsorted(np.cumsum(np.minimum(lengths[order], longest)), frames)) + 1
         if lengths.sum() <= frames:
             enough, longest = len(order), frames
         return partial(_pick, np.sort(order[:enough]), longest)
