@@ -18,6 +18,9 @@ from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.temporal_hmm import TemporalHMM
 
+FEWEST_HELD = 4
+# With fewer sequences to try models on, these lead by so many nats on their own training data.
+UNTRIED = {"mixture": 1.0, "full-hmm": 3.0}
 WORST = 1e4  # nats a frame; one model's veto must leave the others a say
 
 
@@ -66,22 +69,21 @@ class AutoClassifier(ScoringClassifier):
         batch = as_batch(X)
         classes = distinct(labels := read_labels(y, len(batch)))
         codes, rng = positions(labels, classes), arguments.generator(self.random_state)
-        priors = class_priors(self.priors, classes, np.bincount(codes))
+        priors = class_priors(self.priors, classes, np.bincount(codes).astype(np.float64))
         task = Task(batch, codes, bool(self.cepstra), int(rng.integers(2**30)))
         held = folds(batch, codes, rng) if len(classes) > 1 else []
         weights, errors = dict.fromkeys(MEMBERS, 0.0), {}
-        if held:
+        if sum(map(len, held)) >= FEWEST_HELD:
             scores = np.concatenate([_trial(task, rows) for rows in held], axis=1)
             truths = codes[np.concatenate(held)]
             found = fit_weights(scores, log(np.bincount(codes) / len(codes)), truths)
             weights = dict(zip(MEMBERS, found.tolist(), strict=True))
             errors = dict(zip(MEMBERS, (scores.argmax(axis=2) != truths).mean(axis=1).tolist(), strict=True))
             members = {name: MEMBERS[name](task) for name, weight in weights.items() if weight}
-        else:  # with one example a class, each model that needs little data gets an equal and modest say
-            members = {name: MEMBERS[name](task) for name in ("mixture", "gmm-hmm", "full-hmm")}
-            weights |= {
-                name: 1 / typical_margin(_evidence(member, batch)) for name, member in members.items()
-            }
+        else:
+            members = {name: MEMBERS[name](task) for name in UNTRIED}
+            for name, member in members.items():
+                weights[name] = UNTRIED[name] / typical_margin(_evidence(member, batch))
         self.members_, self.weights_, self.held_out_errors_ = members, weights, errors
         self.classes_, self.class_prior_ = classes, priors
         self.n_features_in_, self.columns_ = batch.n_features, batch.columns

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from thmm_ext.classify.auto_views import View
 from thmm_ext.classify.neural_inputs import filled
-from thmm_ext.classify.weights import DOUBT
+from thmm_ext.classify.weights import DOUBT, typical_margin
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 
 FOLDS = 3
@@ -37,7 +37,7 @@ def folds(batch: Batch, labels: IndexArray, rng: np.random.Generator) -> list[In
         if len(held := rng.permutation(inside[rank < counts[labels[inside]] // 2])[:MOST]):
             found.append(np.sort(held))
     found.sort(key=lambda held: abs(np.log(4 * len(held) / len(labels))))  # a quarter is the best size
-    wanted = 1 + np.searchsorted(np.cumsum([len(held) for held in found]), ENOUGH)
+    wanted = 1 + int(np.searchsorted(np.cumsum([len(held) for held in found]), ENOUGH))
     return found[: min(wanted, max(MOST_FRAMES // len(frames), 1))]
 
 
@@ -54,11 +54,11 @@ def fit_weights(scores: Float64Array, log_priors: Float64Array, labels: IndexArr
     kept = np.flatnonzero(errors <= 2 * errors.min() + 2 * np.sqrt(errors.min() + 1))
     alone = np.zeros(len(scores))
     for model in kept:
-        unit = 1 / (np.median(-scores[model].mean(axis=1)) or 1)
+        unit = 1 / typical_margin(scores[model])
         alone[model] = unit * _fit(unit * scores[[model]], log_priors, labels, 0)[0]
     while True:
         shares = _fit(alone[kept, None, None] * scores[kept], log_priors, labels, PULL)
-        says = shares * alone[kept] * scores[kept].std(axis=2).mean(axis=1)
+        says = shares * alone[kept] * [typical_margin(scores[model]) for model in kept]
         if says.min() >= SMALLEST * says.sum():
             return np.bincount(kept, shares, len(scores)) * alone
         kept = np.delete(kept, says.argmin())

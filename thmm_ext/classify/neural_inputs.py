@@ -198,4 +198,4 @@ def _variation(batch: Batch, labels: IndexArray) -> tuple[FloatArray, FloatArray
         within.append(residuals.std())
         offsets.append(np.add.reduceat(residuals, batch.offsets[:-1]) / batch.lengths)
     between = np.linalg.qr(np.transpose(offsets) / np.sqrt(len(batch)), mode="r")
-    return np.array(within, np.float32), between.astype(np.float32)
+    return np.array(within, np.float32), np.array(between, np.float32)

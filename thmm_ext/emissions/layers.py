@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -46,13 +46,20 @@ def one_thread() -> Iterator[None]:
 def side_by_side() -> Iterator[Map]:
     """A `map` over two threads where there are cores for them. Results do not depend on whether there are."""
     alone = in_parallel() or torch.get_num_threads() < 2
-    with one_thread(), ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as helper:
+    with one_thread(), ThreadPoolExecutor(1) as helper:
+        if alone:
+            yield map
+            return
 
         def shared(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
             others = [helper.submit(function, item) for item in items[1:]]
             return [function(items[0]), *(other.result() for other in others)]
 
-        yield map if alone else shared
+        helper.submit((limit := ExitStack()).enter_context, one_thread())
+        try:
+            yield shared
+        finally:
+            helper.submit(limit.close)
 
 
 def drawn(rng: np.random.Generator, n_out: int, n_in: int) -> nn.Parameter:
@@ -99,10 +106,9 @@ class Layer(Convolution):
 
     def forward(self, x: torch.Tensor, track: bool = True) -> torch.Tensor:
         """Of the threads that share a training step, only one may `track` the running statistics."""
-        running = (self.mean, self.variance) if track else (None, None)
-        return functional.batch_norm(
-            self.convolve(x, None), *running, self.gain, self.bias, self.training, 0.05
-        ).relu_()
+        mean, variance = (self.mean, self.variance) if track else (None, None)
+        x = self.convolve(x, None)
+        return functional.batch_norm(x, mean, variance, self.gain, self.bias, self.training, 0.05).relu_()
 
 
 class Optimizer:
