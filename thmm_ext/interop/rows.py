@@ -166,9 +166,9 @@ def seeded_mixture(
         priors = np.bincount(labels) / len(labels)
         scores = np.column_stack([model.log_probability(batch).numpy(force=True) for model in started])
         tried.append((logsumexp(scores, axis=1, b=priors).sum(), started, priors))
-    _, started, priors = max(tried, key=lambda trial: trial[0])
+    _, started, shares = max(tried, key=lambda trial: trial[0])
     parts = [AsRows(model, batch.n_features) for model in started]
-    return GeneralMixtureModel(parts, priors, **options).double().to(batch.device)
+    return GeneralMixtureModel(parts, shares, **options).double().to(batch.device)
 
 
 def _started(
