@@ -4,7 +4,9 @@ import shutil
 import numpy as np
 import pytest
 
-from thmm_ext.speech import read_ctm, read_labels, write_textgrid
+import thmm_ext as te
+from thmm_ext.inference import chunks
+from thmm_ext.speech import Segment, read_ctm, read_labels, store, write_textgrid
 
 SMALL = ("--segments", "--model", "gmm-hmm", "--components", 1, "--iterations", 3)
 
@@ -110,3 +112,83 @@ def test_timit_is_split_and_folded(thmm, phones, tmp_path):
     for fold, expected in (((), (0, 8)), (("--fold", "none"), (4, 12))):
         result = json.loads(thmm("eval", tmp_path / "m", tmp_path / "timit", "--json", *fold).out)
         assert (result["errors"], result["n"]) == expected
+    (tmp_path / "timit/TEST/DR1/MDAB0").rename(tmp_path / "timit/TEST/DR1/MXYZ0")
+    for given in ("timit", "timit/TEST"):
+        run = thmm("eval", tmp_path / "m", tmp_path / given, "--json")
+        assert json.loads(run.out)["n"] == 8 and "core test speakers" in run.err
+
+
+@pytest.mark.parametrize("output", ["out", "all.ctm", "."])
+@pytest.mark.parametrize("command", ["predict", "align"])
+def test_earlier_output_does_not_displace_the_transcript(thmm, phone_model, recording, command, output):
+    path, truth = recording
+    path.with_suffix(".txt").write_text(" ".join(truth.transcript), "utf-8")
+    assert thmm(command, phone_model, path.parent, "-o", path.parent / output).status == 0
+    path.with_suffix(".txt").write_text(" ".join(truth.transcript[1:]), "utf-8")
+    assert thmm(command, phone_model, path.parent, "-o", path.parent / output, "--force").status == 0
+    result = json.loads(thmm("eval", phone_model, path.parent, "--recognize", "--json").out)
+    assert (result["n"], result["errors"]) == (5, 1)
+
+
+def test_recognition_needs_no_readable_labels_and_keeps_them(thmm, phone_model, recording):
+    path, _ = recording
+    (own := path.with_suffix(".TextGrid")).write_bytes(b"caf\xe9")
+    assert thmm("predict", phone_model, path).refuses(own, "--recognize")
+    assert thmm("predict", phone_model, path, "--recognize").status == 0
+    assert thmm("predict", phone_model, path, "--recognize", "-o", own, "--force").refuses("own labels")
+
+
+def test_a_bad_development_transcript_is_named(thmm, phones, recording, tmp_path):
+    for text, cause in (("low " * 200, "too long"), ("LOW HIGH", "'LOW'")):
+        recording[0].with_suffix(".txt").write_text(text)
+        run = thmm("train", phones / "train", "-o", tmp_path / "m", *SMALL, "--dev", tmp_path)
+        assert run.refuses("my take.txt", cause)
+
+
+def test_unlabelled_stretches_stay_unlabelled(thmm, phones, recording, tmp_path):
+    shutil.copytree(phones, corpus := tmp_path / "corpus")
+    for path in corpus.rglob("*.phn"):
+        labelled = [s for s in read_labels(path, 8000).segments if s.label != "low"]
+        write_textgrid(path.with_suffix(".TextGrid"), labelled)
+        path.unlink()
+    model = tmp_path / "m"
+    assert "for 2 classes" in thmm("train", corpus, "-o", model, *SMALL).out
+    for extra in ((), ("--recognize",)):
+        result = json.loads(thmm("eval", model, corpus, "--json", *extra).out)
+        assert (result["errors"], result["n"]) == (0, 8)
+    for audio in (corpus / "test").glob("*.wav"):
+        truth = read_labels(audio.with_suffix(".TextGrid"))
+        for command, *extra in (("predict",), ("predict", "--recognize"), ("align",)):
+            assert thmm(command, model, audio, *extra, "-o", tmp_path / "o.ctm", "--force").status == 0
+            assert_close(read_labels(tmp_path / "o.ctm"), truth)
+    # A segment that is given gets a label, however much it sounds like a gap.
+    write_textgrid(recording[0].with_suffix(".TextGrid"), [Segment(0.01, 0.14, "x")])
+    [found] = json.loads(thmm("predict", model, recording[0], "--json").out)[0]["segments"]
+    assert found[2] in ("high", "средний")
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_a_corpus_larger_than_memory_is_all_used(thmm, phones, tmp_path, monkeypatch, timed):
+    shutil.copytree(phones / "train", corpus := tmp_path / "corpus")
+    for number in range(8):
+        path = corpus / f"u{number}.phn"
+        if number == 7:
+            path.write_text(path.read_text("utf-8").replace("low", "rare", 1), "utf-8")
+        elif not timed and number % 2:
+            path.write_text(" ".join(read_labels(path, 8000).transcript), "utf-8")
+    options = ("--segments", "--model", "gmm", "--components", 1)
+    assert thmm("train", corpus, "-o", tmp_path / "whole", *options).status == 0
+    monkeypatch.setattr(chunks, "total_memory", lambda: 8 * 90 * 39 * 4 * 2.5)
+    monkeypatch.setattr(store, "SPILL_BYTES", 10_000)
+    monkeypatch.setattr(store, "BATCH_FRAMES", 200)
+    run = thmm("train", corpus, "-o", tmp_path / "parts", *options)
+    assert "4 classes on 8 recordings" in run.out and not run.err
+    monkeypatch.undo()
+    assert json.loads(thmm("eval", tmp_path / "parts", phones, "--json").out)["errors"] == 0
+    whole, parts = (te.load(tmp_path / name) for name in ("whole", "parts"))
+    tables = (model.classifier.language_.automaton.table for model in (whole, parts))
+    np.testing.assert_allclose(*tables)
+    if timed:  # one Gaussian's estimate does not depend on where EM starts
+        X = [[whole.front_end(corpus / "u0.wav")[:15]]]
+        scores = (model.classifier.acoustic_scores(X).acoustic["gmm"] for model in (whole, parts))
+        np.testing.assert_allclose(*scores, rtol=0.05)

@@ -7,11 +7,13 @@ import numpy as np
 
 from thmm_ext.classify.segment_data import as_segments, one_each
 from thmm_ext.classify.segment_scorers import Scorer, small_hmms
-from thmm_ext.inference.batch import Batch, IndexArray, offsets_of
+from thmm_ext.inference.batch import Batch, FloatArray, IndexArray, offsets_of
+from thmm_ext.inference.semimarkov_search import LabelChains
 from thmm_ext.inference.threads import parallel_map
 
 # Components a state in each round. A large mixture would learn the first round's wrong boundaries by heart.
 ROUNDS = (1,) * 10 + (2,) * 3 + (4,) * 3 + (8,) * 2
+SHORTEST_PAUSE = 5  # frames; a shorter one stays with the label before it
 
 
 def namer(names: Sequence[Any] | None, n: int) -> Callable[[int], str]:
@@ -32,14 +34,21 @@ def check_transcripts(utterances: Batch, transcripts: Sequence[Any], name: Calla
 
 
 def align(
-    scorer: Scorer, utterances: Batch, transcripts: Sequence[IndexArray], name: Callable[[int], str]
+    scorer: Scorer,
+    utterances: Batch,
+    transcripts: Sequence[IndexArray],
+    name: Callable[[int], str],
+    pause: int | None = None,
 ) -> list[tuple[float, IndexArray]]:
     """The score and (labels, 2) bounds of the best path through each transcript."""
 
     def one(number: int) -> tuple[float, IndexArray]:
         assert scorer.chains is not None
         frames = scorer.score_frames(utterances.take(np.array([number])))
-        score, bounds = scorer.chains.align(frames, transcripts[number])
+        if pause is None:
+            score, bounds = scorer.chains.align(frames, transcripts[number])
+        else:
+            score, bounds = _with_pauses(scorer.chains, frames, transcripts[number], pause)
         if score == -np.inf:
             raise ValueError(
                 f"{name(number)}: the models give this transcript the probability 0. Check that it belongs "
@@ -48,6 +57,32 @@ def align(
         return score, bounds
 
     return parallel_map(one, range(len(utterances)))
+
+
+def _with_pauses(
+    chains: LabelChains, frames: FloatArray, labels: IndexArray, pause: int
+) -> tuple[float, IndexArray]:
+    """An alignment in which a pause may come first and after any label. The bounds leave those out."""
+    k = chains.entry.shape[1]
+    entry, within, exits = (np.broadcast_to(part[pause], part.shape) for part in chains)
+    onward = chains.exits[:, :, None] + entry[:, None]
+    wide = LabelChains(
+        np.hstack([chains.entry, np.full_like(entry, -np.inf)]),
+        np.block([[chains.within, onward], [np.full_like(within, -np.inf), within]]),
+        np.hstack([chains.exits, exits]),
+    )
+    scores = np.tile(frames, 2)
+    scores[:, :, k:] = frames[:, pause, None]
+    tries = (wide.align(scores, own) for own in (labels, np.append(pause, labels)))
+    score, bounds = max(tries, key=lambda found: found[0])
+    bounds = bounds[-len(labels) :]
+    if score > -np.inf:
+        alone = chains.score(frames, bounds[:, 0], bounds[:, 1], labels)
+        for own, label, unpaused in zip(bounds, labels, alone, strict=True):
+            paused, parts = chains.align(frames[own[0] : own[1]], np.array([label, pause]))
+            if paused > unpaused and (length := parts[1, 1] - parts[1, 0]) >= SHORTEST_PAUSE:
+                own[1] -= length
+    return score, bounds
 
 
 def complete(

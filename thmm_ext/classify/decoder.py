@@ -80,8 +80,13 @@ class Decoder:
         """One less the error rate by edit distance."""
         return 1 - edit_errors(as_transcripts(y, X := listed(X)), self.predict(X)).rate
 
-    def align(self, X: Any, y: Any = None, names: Sequence[Any] | None = None) -> list[Alignment]:
-        """The times of each recording's known labels. Errors call the recordings by their `names`."""
+    def align(
+        self, X: Any, y: Any = None, names: Sequence[Any] | None = None, pause: Any = None
+    ) -> list[Alignment]:
+        """The times of each recording's known labels. Errors call the recordings by their `names`.
+
+        `pause` is a label that may come anywhere unannounced. The bounds have gaps where it does.
+        """
         utterances = self._recordings(X := listed(X))
         transcripts, name = as_transcripts(y, X), namer(names, len(X))
         check_transcripts(utterances, transcripts, name)
@@ -93,7 +98,11 @@ class Decoder:
                     f"{transcripts[number][labels.argmin()]!r}, is unknown to the model. Correct it, or "
                     "train on examples of it."
                 )
-        aligned = align(self.classifier._search().first, utterances, codes, name)
+        classes = self.classifier.classes_.tolist()
+        if pause is not None and pause not in classes:
+            raise ValueError(f"The pause label {pause!r} is unknown to the model. Give one of its labels.")
+        code = None if pause is None else classes.index(pause)
+        aligned = align(self.classifier._search().first, utterances, codes, name, code)
         return [
             Alignment(labels, bounds, score)
             for labels, (score, bounds) in zip(transcripts, aligned, strict=True)

@@ -52,6 +52,9 @@ def with_times(
         scorer = small_hmms(8, 10, seed).fit(*train, int(train.labels.max()) + 1)
         pairs = zip(transcripts, bounds, strict=True)  # a label that training never saw cannot be aligned
         transcripts = [own[own >= 0] if given is None else own for own, given in pairs]
+        for number, own in enumerate(transcripts):
+            if not len(own):
+                raise ValueError(f"development utterance {number}: it has no label that training saw.")
         bounds = complete(scorer, utterances, bounds, transcripts, "development utterance {}".format)
     segments = as_segments(utterances, bounds)
     return Labelled(segments, one_each(transcripts, segments.offsets))

@@ -10,7 +10,7 @@ from typing import Any
 import thmm_ext as te
 from thmm_ext.cli.console import printable
 from thmm_ext.cli.reading import read_frames, read_header, read_model, split_of
-from thmm_ext.speech import FrontEnd, Utterance, class_corpus, segment_corpus
+from thmm_ext.speech import FrontEnd, Utterance, class_corpus, gaps, segment_corpus
 
 WHOLE = ""  # the key of the classifier's own answers, among those of its models
 
@@ -65,12 +65,15 @@ def _on_segments(options: Namespace, front_end: FrontEnd, split: str | None) -> 
     for numbers in store.batches(range(len(store))).groups:
         frames = store.take(numbers)
         if options.recognize:
-            guesses[WHOLE] += (fold(map(str, own), folding) for own in te.Decoder(classifier).predict(frames))
+            found = te.Decoder(classifier).predict(frames)
+            guesses[WHOLE] += (fold(map(str, gaps.without(own)), folding) for own in found)
             continue
         pairs = zip(frames, numbers, strict=True)
-        scores = classifier.acoustic_scores([Utterance(x, bounds[i], transcripts[i]) for x, i in pairs])
+        scores = gaps.acoustic_scores(classifier, [Utterance(x, bounds[i], transcripts[i]) for x, i in pairs])
         for name in [WHOLE, *(classifier.scorers_ if len(classifier.scorers_) > 1 else ())]:
-            guesses[name] += map(str, chain.from_iterable(classifier.predict(scores, name or None)))
+            guesses[name] += map(
+                str, gaps.without(chain.from_iterable(classifier.predict(scores, name or None)))
+            )
     truths = list(chain.from_iterable(transcripts))
     if options.recognize:
         result = edit_rates([fold(own, folding) for own in transcripts], guesses[WHOLE])

@@ -8,6 +8,7 @@ from typing import Any
 
 from thmm_ext.cli.console import check_writable, writing
 from thmm_ext.speech import Segment, write_ctm, write_textgrid
+from thmm_ext.speech.pairing import ALIGNED, PREDICTED
 
 _SUFFIXES = {"textgrid": ".TextGrid", "ctm": ".ctm"}
 
@@ -26,9 +27,11 @@ class Outputs:
                 "Give a folder with -o, or a name that fits."
             )
         self.names = _names(paths)
+        self.kind = ALIGNED if options.command == "align" else PREDICTED
+        if output is not None and not one_file and output.is_file():
+            raise ValueError(f"{output}: this is a file. Give -o a folder, a .ctm or a .TextGrid.")
         if output is None:
-            mark = ".aligned" if options.command == "align" else ".predicted"
-            self.targets = [path.with_suffix(mark + _SUFFIXES[self.format]) for path in paths]
+            self.targets = [path.with_suffix(f".{self.kind}{_SUFFIXES[self.format]}") for path in paths]
         else:
             self.targets = [output if one_file else output / (n + _SUFFIXES[self.format]) for n in self.names]
         owners: dict[Any, Path] = {}
@@ -54,10 +57,10 @@ class Outputs:
         with writing():
             for target, numbers in files.items():
                 if self.format == "textgrid":
-                    write_textgrid(target, segments[numbers[0]], durations[numbers[0]])
+                    write_textgrid(target, {self.kind: segments[numbers[0]]}, durations[numbers[0]])
                     continue
                 scores = {self.names[i]: confidences[i] for i in numbers} if confidences else None
-                write_ctm(target, {self.names[i]: segments[i] for i in numbers}, scores)
+                write_ctm(target, {self.names[i]: segments[i] for i in numbers}, scores, self.kind)
 
 
 def _names(paths: list[Path]) -> list[str]:

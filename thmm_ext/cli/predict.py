@@ -10,8 +10,8 @@ import thmm_ext as te
 from thmm_ext.cli.console import printable
 from thmm_ext.cli.outputs import Outputs
 from thmm_ext.cli.reading import read_frames, read_header, read_model
-from thmm_ext.speech import FrontEnd, Recording, Segment, Utterance, find_audio, read_sample_rate
-from thmm_ext.speech.pairing import LabelIndex
+from thmm_ext.speech import FrontEnd, Recording, Segment, Utterance, find_audio, gaps, read_sample_rate
+from thmm_ext.speech.pairing import ALIGNED, PREDICTED, LabelIndex
 
 
 def run(options: Namespace) -> None:
@@ -39,8 +39,8 @@ def _on_segments(options: Namespace, front_end: FrontEnd, roots: dict[Path, Any]
     aligning, paths = options.command == "align", list(roots)
     items: list[Path | Recording] = []
     references = set()
-    for path, found in _with_labels(options, roots):
-        references |= {labels.path.resolve() for labels in found}
+    for path, found, beside in _with_labels(options, roots):
+        references |= {file.resolve() for file in [*beside, *(labels.path for labels in found)]}
         timed = [labels for labels in found if labels.segments]
         if aligning and not found:
             raise ValueError(
@@ -60,9 +60,12 @@ def _on_segments(options: Namespace, front_end: FrontEnd, roots: dict[Path, Any]
         else:
             results = _predicted(classifier, store.take(numbers), own, [bounds[i] for i in numbers])
         for item, (labels, frames, scores) in zip(own, results, strict=True):
+            kept = [i for i, label in enumerate(labels) if label != gaps.GAP]
+            labels = gaps.without(labels)
+            frames = None if frames is None else frames[kept]
             times = _own_times(item) if frames is None else front_end.to_seconds(frames).tolist()
             segments.append([Segment(a, b, str(label)) for (a, b), label in zip(times, labels, strict=True)])
-            confidences += [] if scores is None else [scores.tolist()]
+            confidences += [] if scores is None else [scores[kept].tolist()]
     outputs.write(
         segments, confidences, [float(front_end.to_seconds(store.length(i))) for i in range(len(store))]
     )
@@ -70,23 +73,32 @@ def _on_segments(options: Namespace, front_end: FrontEnd, roots: dict[Path, Any]
     _show(options, [{"file": str(a), "output": str(b), "segments": c} for a, b, c in written], "output")
 
 
-def _with_labels(options: Namespace, roots: dict[Path, Any]) -> Iterator[tuple[Path, list[Any]]]:
+def _with_labels(options: Namespace, roots: dict[Path, Any]) -> Iterator[tuple[Path, list[Any], list[Path]]]:
+    """Each recording, its labels up to the first that have times, and the label files beside it."""
+    ignored = (PREDICTED, ALIGNED) if options.command == "align" else (PREDICTED,)
     indexes: dict[Any, LabelIndex] = {}
     for path, root in roots.items():
         read_sample_rate(path)  # a wrong path is told of as such, not as a missing transcript
         if (key := (root or path.parent, root is not None)) not in indexes:
-            indexes[key] = LabelIndex(key[0], options.labels, options.tier, deep=key[1])
+            indexes[key] = LabelIndex(key[0], options.labels, options.tier, key[1], ignored)
         found = []
-        for labels in indexes[key].candidates(path):
-            found.append(labels)
-            if labels.segments:
-                break
-        yield path, found
+        try:
+            for labels in indexes[key].candidates(path):
+                found.append(labels)
+                if labels.segments:
+                    break
+        except ValueError as error:
+            if options.command == "align":
+                raise
+            if not options.recognize:
+                raise ValueError(f"{error} Or add --recognize, which needs no labels.") from None
+        yield path, found, indexes[key].beside(path)
 
 
 def _aligned(classifier: Any, frames: list[Any], items: list[Any]) -> list[tuple[Any, Any, Any]]:
     names = [f"{item.audio} with {item.labels.path}" for item in items]
-    found = te.Decoder(classifier).align(frames, [item.labels.transcript for item in items], names)
+    transcripts = [item.labels.transcript for item in items]
+    found = te.Decoder(classifier).align(frames, transcripts, names, gaps.pause_of(classifier))
     return [(one.labels, one.bounds, None) for one in found]
 
 
@@ -97,7 +109,8 @@ def _predicted(classifier: Any, frames: list[Any], items: list[Any], bounds: lis
         for i, found in zip(bare, te.Decoder(classifier).decode([frames[i] for i in bare]), strict=True):
             results[i] = found.labels, found.bounds, found.confidences
     if cut := [i for i, own in enumerate(bounds) if own is not None]:
-        scores = classifier.acoustic_scores([Utterance(frames[i], bounds[i], []) for i in cut])
+        given = [Utterance(frames[i], bounds[i], items[i].labels.transcript) for i in cut]
+        scores = gaps.acoustic_scores(classifier, given)
         column = {label: k for k, label in enumerate(classifier.classes_.tolist())}
         for i, labels, rows in zip(
             cut, classifier.predict(scores), classifier.predict_proba(scores), strict=True

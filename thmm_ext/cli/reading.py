@@ -29,7 +29,8 @@ def split_of(corpus: Path, usual: str, named: str | None = None) -> str | None:
     if named is not None:
         return named
     found = splits(corpus)
-    return usual if usual in found and len(found) > 1 else None
+    present = usual in found or (usual == "test" and "full-test" in found)
+    return usual if present and len(found) > 1 else None
 
 
 def read_header(path: Path) -> tuple[FrontEnd, bool]:

@@ -4,6 +4,7 @@ import warnings
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,16 @@ import thmm_ext as te
 from thmm_ext.cli import recipes
 from thmm_ext.cli.console import check_writable, printable, writing
 from thmm_ext.cli.reading import read_frames, split_of
-from thmm_ext.speech import FrontEnd, Utterance, choose_sample_rate, class_corpus, segment_corpus, splits
+from thmm_ext.speech import (
+    FrontEnd,
+    Recording,
+    Utterance,
+    choose_sample_rate,
+    class_corpus,
+    gaps,
+    segment_corpus,
+    splits,
+)
 from thmm_ext.speech.layouts import AUDIO_SUFFIXES
 from thmm_ext.speech.pairing import SUFFIXES
 from thmm_ext.speech.store import FrameStore
@@ -38,7 +48,7 @@ def run(options: Namespace) -> None:
         te.save(model, options.output)
     name, saved = ",".join(options.model), printable(options.output)
     print(
-        f"Trained {name} for {len(model.classifier.classes_)} classes on {n} recordings at "
+        f"Trained {name} for {len(gaps.without(model.classifier.classes_))} classes on {n} recordings at "
         f"{model.front_end.sample_rate} Hz. Saved {saved}."
     )
     if len(weights := getattr(model.classifier, "weights_", {})) > 1:
@@ -62,8 +72,12 @@ def _settle(options: Namespace) -> None:
         raise ValueError("--paper, --labels, --tier and --rule likelihood are for segments. Add --segments.")
     if auto and options.paper:
         raise ValueError("--paper is for named models, as in --model gmm-hmm,ldm.")
-    if auto and (options.components or options.states or options.iterations):
+    if auto and (
+        options.components or options.states or options.iterations or options.topology != "left-right"
+    ):
         warnings.warn("--model auto chooses its own sizes. To set them, name a model.", stacklevel=1)
+    if options.rule != "product" and not options.segments and len(options.model) == 1:
+        warnings.warn("--rule is not used: it combines a list, as in --model gmm,ldm.", stacklevel=1)
 
 
 def _on_recordings(options: Namespace, split: str | None, dev: Any) -> tuple[AudioClassifier, int]:
@@ -103,7 +117,7 @@ def _on_recordings(options: Namespace, split: str | None, dev: Any) -> tuple[Aud
         if store.spilled and hasattr(classifier, "fit_batches"):
             classifier.fit_batches({label: store.batches(own) for label, own in members.items()})
         else:
-            kept = _as_many_as_fit(store, list(members.values()), options.seed)
+            kept = sorted(chain(*_as_many_as_fit(store, list(members.values()), options.seed)))
             pair = (
                 {"dev": (held.take(range(len(held))), dev_labels)} if dev and len(options.model) > 1 else {}
             )
@@ -130,29 +144,69 @@ def _on_segments(options: Namespace, split: str | None, dev: Any) -> tuple[Audio
     front_end = recipes.front_end(options, choose_sample_rate([recording.audio for recording in corpus]))
     store, bounds = read_frames(front_end, recordings)
 
-    def examples(numbers: Sequence[int]) -> tuple[list[Any], list[list[str]]]:
-        y = [recordings[number].labels.transcript for number in numbers]
-        parts = zip(store.take(numbers), numbers, y, strict=True)
-        return [x if bounds[i] is None else Utterance(x, bounds[i], labels) for x, i, labels in parts], y
+    training, development = range(len(corpus)), range(len(corpus), len(recordings))
+    known = {label for recording in corpus for label in recording.labels.transcript}
+    for number, recording in enumerate(recordings):
+        if bounds[number] is None:
+            _check_transcript(recording, store.length(number), known)
+    pauses = not options.paper and gaps.worth_learning((bounds[i], store.length(i)) for i in training)
 
-    kept = _as_many_as_fit(store, [list(range(len(corpus)))], options.seed)
-    held = None if dev is None else examples(range(len(corpus), len(recordings)))
-    names = [corpus[number].audio for number in kept]
-    return AudioClassifier(front_end, recipes.classifier(options).fit(*examples(kept), held, names)), len(
-        kept
-    )
+    def examples(numbers: Sequence[int]) -> tuple[list[Any], list[list[str]], list[Path]]:
+        X, y = [], []
+        for x, i in zip(store.take(numbers), numbers, strict=True):
+            one = Utterance(x, bounds[i], recordings[i].labels.transcript)
+            one = gaps.filled(one) if pauses and bounds[i] is not None else one
+            X.append(x if bounds[i] is None else one)
+            y.append(one.labels)
+        return X, y, [recordings[i].audio for i in numbers]
+
+    auto = options.model == ["auto"]
+    kept, held = _as_many_as_fit(store, [training, development], options.seed, warn=auto)
+    if len(kept) < len(corpus):  # a rare label must not be lost with the recordings that are left out
+        missing = known.difference(*(corpus[i].labels.transcript for i in kept))
+        for i in training:
+            if not missing.isdisjoint(own := corpus[i].labels.transcript):
+                missing.difference_update(own)
+                kept.append(i)
+        # Nor may the gaps, if few recordings have them.
+        gapped = (i for i in training if pauses and gaps.worth_learning([(bounds[i], store.length(i))]))
+        kept = sorted({*kept, *islice(gapped, 1)})
+    X, y, names = examples(kept)
+    classifier = recipes.classifier(options).fit(X, y, examples(held)[:2] if held else None, names)
+    if len(kept) < len(corpus) and not auto:
+        from thmm_ext.classify.segment_batches import refit_in_batches
+
+        refit_in_batches(classifier, lambda: map(examples, store.batches(training).groups))
+    return AudioClassifier(front_end, classifier), len(kept if auto else corpus)
 
 
-def _as_many_as_fit(store: FrameStore, groups: list[list[int]], seed: int) -> list[int]:
-    """All the recordings or, for a recipe that cannot work in batches, an equal share of each group."""
+def _check_transcript(recording: Recording, n_frames: int, known: set[str]) -> None:
+    place, transcript = f"{recording.audio} with {recording.labels.path}", recording.labels.transcript
+    if len(transcript) > n_frames:
+        raise ValueError(
+            f"{place}: the transcript is too long for the recording, with {len(transcript)} labels for "
+            f"{n_frames} frames. Check that the two belong together."
+        )
+    if known.isdisjoint(transcript):
+        raise ValueError(
+            f"{place}: training has none of this transcript's labels, such as {transcript[0]!r}. Write them "
+            "as the training labels are written."
+        )
+
+
+def _as_many_as_fit(
+    store: FrameStore, groups: Sequence[Sequence[int]], seed: int, warn: bool = True
+) -> list[list[int]]:
+    """All the recordings of each group or, if memory is short, an equal share of each."""
     from thmm_ext.inference.chunks import total_memory
 
     if (share := total_memory() / COPIES / store.nbytes) < 1:
         rng = np.random.default_rng(seed)
         groups = [rng.permutation(own)[: max(int(share * len(own)), 1)].tolist() for own in groups]
-        warnings.warn(
-            f"This recipe trains in memory, which has room for a random {share:.0%} of the recordings. One "
-            "named model of whole recordings, such as --model temporal-gmm, trains on any amount.",
-            stacklevel=1,
-        )
-    return sorted(number for own in groups for number in own)
+        if warn:
+            warnings.warn(
+                f"This recipe trains in memory, which has room for a random {share:.0%} of the recordings. "
+                "One named model, such as --model gmm-hmm, trains on any amount.",
+                stacklevel=1,
+            )
+    return [sorted(own) for own in groups]

@@ -33,6 +33,8 @@ _OPTIONS = {
 
 
 class Audio(NamedTuple):
+    """Mono samples of full scale 1, their rate, and the rate at which the file is stored."""
+
     samples: Samples  # (n,), full scale 1
     sample_rate: int
     file_rate: int  # the rate at which the file is stored, in which .phn files count

@@ -16,11 +16,15 @@ from thmm_ext.speech.segments import Labels, fault
 
 
 class Recording(NamedTuple):
+    """The path of an audio file, and its `Labels`."""
+
     audio: Path
     labels: Labels
 
 
 class Utterance(NamedTuple):
+    """A recording's frames, and the start, stop and label of each of its segments."""
+
     frames: Frames  # (T, d)
     bounds: NDArray[np.int64]  # (S, 2), [start, stop) in frames: in order, never empty or overlapping
     labels: list[str]  # (S,)
@@ -114,7 +118,8 @@ def _choose(audio: Path, candidates: Iterable[Labels], need_times: bool) -> Labe
     if not others:
         raise ValueError(
             f"{audio}: its label file is missing. Put {audio.stem}.phn, .lab or .TextGrid beside it or in a "
-            "sibling folder, list it in an MLF or CTM, or leave the recording out."
+            "sibling folder, list it in an MLF or CTM, or leave the recording out. What thmm predict wrote "
+            "counts only if --labels names it."
         )
     return _require_times(others[0]) if need_times else others[0]
 

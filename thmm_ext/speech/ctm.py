@@ -50,11 +50,12 @@ def write_ctm(
     path: StrPath,
     recordings: Mapping[str, Iterable[Segment]],
     confidences: Mapping[str, Sequence[float]] | None = None,
+    comment: str | None = None,
 ) -> None:
     """Write the segments of each named recording, on channel 1. A failure leaves an earlier file intact."""
     if len(set(map(ctm_name, recordings))) < len(recordings):
         raise ValueError(f"{path}: two recordings' names differ only in spaces and underscores. Rename one.")
-    lines = []
+    lines = [f";; {line}\n" for line in (comment or "").splitlines()]
     for name, given in recordings.items():
         segments = check_writable(path, given)
         scores = [""] * len(segments) if confidences is None else [f" {c:.4f}" for c in confidences[name]]

@@ -64,6 +64,11 @@ def recordings(root: StrPath, split: str | None = None) -> tuple[Path, list[Path
         else:
             return root, paths
     name = _SPLIT_NAMES.get(split.lower(), split.lower())
+    if name == "test" and name not in parts and "full-test" in parts:
+        warnings.warn(
+            f"{root}: has none of TIMIT's core test speakers, so all of TEST is used.", stacklevel=2
+        )
+        name = "full-test"
     if name not in parts:
         way_out = f"Choose from {', '.join(parts)}." if parts else "It is not divided, so name no split."
         raise ValueError(f"{root}: this corpus has no {split!r} split. {way_out}")

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from thmm_ext.speech.audio import read_sample_rate
@@ -13,6 +14,7 @@ from thmm_ext.speech.segments import Labels, normalized
 # The formats that we write come late, so that predictions saved in a corpus do not displace its labels.
 SUFFIXES = (".phn", ".lab", ".mlf", ".rec", ".textgrid", ".ctm", ".txt")
 _OUR_ENDINGS = (".predicted.ctm", ".predicted.textgrid", ".aligned.ctm", ".aligned.textgrid")
+PREDICTED, ALIGNED = "predicted", "aligned"  # the name of our TextGrids' tier, and our CTMs' first comment
 _AUDIO_FOLDERS = ("wav", "wavs", "audio", "flac", "ogg", "mp3", "sph", "train", "dev", "test")
 _LABEL_FOLDERS = ("lab", "labs", "label", "labels", "phn", "textgrid", "textgrids", "alignments")
 
@@ -22,11 +24,18 @@ Key = tuple[str, ...]
 class LabelIndex:
     """The label files of a corpus, arranged so that a recording's are found in constant time."""
 
-    def __init__(self, root: Path, labels: Path | None, tier: str | int | None, deep: bool = True) -> None:
+    def __init__(
+        self,
+        root: Path,
+        labels: Path | None,
+        tier: str | int | None,
+        deep: bool = True,
+        ignored: tuple[str, ...] = (PREDICTED,),
+    ) -> None:
         self._tier = tier
         found = walk(root.resolve()) if deep else filter(Path.is_file, sorted(root.resolve().glob("[!.]*")))
-        # What the command line wrote beside a recording is no reference, unless it is named as one.
-        files = [path for path in found if not path.name.lower().endswith(_OUR_ENDINGS)]
+        # What the command line wrote is no reference, unless `labels` names it as one.
+        files = [path for path in found if not _is_output(path, ignored)]
         self._root, self._resolved = root, root.resolve()
         audio = [path for path in files if path.suffix.lower() in AUDIO_SUFFIXES]
         audio_folders = {path.parent for path in audio}
@@ -41,7 +50,7 @@ class LabelIndex:
         elif self._resolved.name.lower() in _AUDIO_FOLDERS and not any(
             path.suffix.lower() in SUFFIXES[:-1] for path in files
         ):
-            files += _files_next_to(self._resolved)
+            files += (path for path in _files_next_to(self._resolved) if not _is_output(path, ignored))
         self._beside: dict[tuple[str, Key], list[Path]] = defaultdict(list)
         self._apart: dict[tuple[str, Key], list[Path]] = defaultdict(list)
         self._masters: dict[str, list[Path]] = defaultdict(list)
@@ -79,6 +88,11 @@ class LabelIndex:
                     raise _ambiguous(audio, [str(path) for path in exact])
                 yield read_labels(exact[0], read_sample_rate(audio) if suffix == ".phn" else None, self._tier)
 
+    def beside(self, audio: Path) -> list[Path]:
+        """The label files in the recording's folder that have its name, unread."""
+        key = _key(self._resolved / audio.relative_to(self._root))
+        return [path for suffix in SUFFIXES for path in self._beside.get((suffix, key), ())]
+
     def _files(self, audio: Path, suffix: str, key: Key) -> list[Path]:
         if beside := self._beside.get((suffix, key)):
             return beside
@@ -101,6 +115,20 @@ class LabelIndex:
                         entries[end].append(labels)
             self._entries[suffix] = dict(entries)
         return self._entries[suffix]
+
+
+def _is_output(path: Path, kinds: tuple[str, ...]) -> bool:
+    name = path.name.lower()
+    if name.endswith(_OUR_ENDINGS):
+        return True
+    if name.endswith((".ctm", ".textgrid")) and path.is_file():
+        with suppress(OSError), path.open("rb") as file:  # whoever needs the file will say what is wrong
+            start = file.read(400).decode(errors="replace")
+            return any(
+                start.startswith(f";; {kind}\n") or ("size = 1 " in start and f'name = "{kind}"' in start)
+                for kind in kinds
+            )
+    return False
 
 
 def _named_entries(path: Path) -> Iterator[tuple[str, Labels]]:

@@ -23,6 +23,8 @@ NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?")
 
 
 class Segment(NamedTuple):
+    """A labelled stretch, with its times in seconds."""
+
     start: float  # seconds
     end: float
     label: str

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from thmm_ext.speech import gaps
 from thmm_ext.speech.audio import StrPath
 from thmm_ext.speech.features import FrontEnd
 
@@ -31,4 +32,4 @@ class AudioClassifier:
             return self.classifier.predict(frames).tolist()
         from thmm_ext.classify.decoder import Decoder
 
-        return Decoder(self.classifier).predict(frames)
+        return [gaps.without(labels) for labels in Decoder(self.classifier).predict(frames)]
