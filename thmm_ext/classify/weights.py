@@ -33,11 +33,12 @@ def fit_positive(objective: Callable[[Float64Array], float], start: Any, n_items
     start = np.asarray(start, np.float64)
 
     def penalised(logs: Float64Array) -> float:
-        return (objective(start * np.exp(logs)) + 0.25 * float(logs @ logs)) / n_items
+        # The first step is the gradient itself. On the mean loss it is so short that the search stops there.
+        return 20 * (objective(start * np.exp(logs)) + 0.25 * float(logs @ logs)) / n_items
 
     if not len(start):
         return start
-    options = {"maxiter": 25, "eps": 1e-5, "ftol": 1e-4, "gtol": 3e-4}
+    options = {"maxiter": 25, "eps": 1e-5, "ftol": 1e-4, "gtol": 3e-3}
     bounds = [(-REACH, REACH)] * len(start)
     found = minimize(penalised, np.zeros(len(start)), method="L-BFGS-B", bounds=bounds, options=options)
     return start * np.exp(found.x)
@@ -97,7 +98,12 @@ def fit_weights(
             return judge(units[models].sum(axis=0))
         start = np.append(0.7 * so_far.system[models[:-1]], 0.3)
         found = fit_positive(lambda values: judge(values @ units[models]).loss, start, len(labels))
-        return judge(found @ units[models])
+        # The weights with the best posteriors may add an error or two where a smaller say would add none.
+        for say in (1, 0.75, 0.5, 0.25):
+            trial = judge(say * found @ units[models] + (1 - say) * so_far.system)
+            if trial.errors <= so_far.errors:
+                break
+        return trial
 
     alone = [judge(unit) for unit in units]
     if errors is not None:
