@@ -138,3 +138,25 @@ def test_demo(thmm):
     rows = [line for line in thmm("demo").out.splitlines() if " of 370" in line]
     assert [row.split()[0] for row in rows] == ["GMM,", "temporal", "temporal", "linear"]
     assert all(int(row.partition(" of 370")[0].split()[-1]) < 20 for row in rows)
+
+
+def test_a_wrapping_folder_or_a_lone_split_is_no_class(thmm, voices, voice_model, tmp_path):
+    shutil.copytree(voices, tmp_path / "unpacked" / "voices")
+    shutil.copytree(voices / "test", tmp_path / "lone" / "test")
+    for given in ("unpacked", "lone"):
+        result = json.loads(thmm("eval", voice_model, tmp_path / given, "--json").out)
+        assert (result["errors"], result["n"]) == (0, 6)
+
+
+def test_a_class_in_an_unread_format_is_not_dropped(thmm, voices, tmp_path):
+    shutil.copytree(voices / "train", tmp_path / "corpus")
+    (tmp_path / "corpus" / "phone").mkdir()
+    (tmp_path / "corpus" / "phone" / "1.amr").write_bytes(b"#!AMR\n")
+    assert thmm("train", tmp_path / "corpus", "-o", tmp_path / "m").refuses("1.amr", "WAV")
+
+
+def test_recordings_below_the_models_rate_are_pointed_out(thmm, voices, tmp_path):
+    shutil.copytree(voices / "test", tmp_path / "wide", ignore=shutil.ignore_patterns("5.wav"))
+    assert thmm("train", tmp_path / "wide", "-o", tmp_path / "m", "--model", "gmm", *SMALL).status == 0
+    assert not thmm("eval", tmp_path / "m", tmp_path / "wide").err
+    assert "only 8000 Hz" in thmm("predict", tmp_path / "m", voices / "test" / "low" / "5.wav").err

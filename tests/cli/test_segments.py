@@ -192,3 +192,10 @@ def test_a_corpus_larger_than_memory_is_all_used(thmm, phones, tmp_path, monkeyp
         X = [[whole.front_end(corpus / "u0.wav")[:15]]]
         scores = (model.classifier.acoustic_scores(X).acoustic["gmm"] for model in (whole, parts))
         np.testing.assert_allclose(*scores, rtol=0.05)
+
+
+def test_splits_in_an_audio_folder_are_kept_apart(thmm, phones, tmp_path):
+    for folder, other in (("wav", "*.phn"), ("lab", "*.wav")):
+        shutil.copytree(phones, tmp_path / "corpus" / folder, ignore=shutil.ignore_patterns(other))
+    assert "on 8 recordings" in thmm("train", tmp_path / "corpus", "-o", tmp_path / "m", *SMALL).out
+    assert json.loads(thmm("eval", tmp_path / "m", tmp_path / "corpus", "--json").out)["n"] == 12

@@ -9,7 +9,7 @@ from typing import Any
 
 import thmm_ext as te
 from thmm_ext.cli.console import printable
-from thmm_ext.cli.reading import read_frames, read_header, read_model, split_of
+from thmm_ext.cli.reading import check_bandwidth, read_frames, read_header, read_model, split_of
 from thmm_ext.speech import FrontEnd, Utterance, class_corpus, gaps, segment_corpus
 
 WHOLE = ""  # the key of the classifier's own answers, among those of its models
@@ -38,6 +38,7 @@ def run(options: Namespace) -> None:
 
 def _on_recordings(options: Namespace, front_end: FrontEnd, split: str | None) -> dict[str, Any]:
     paths, truths = class_corpus(options.corpus, split)
+    check_bandwidth(front_end, paths)
     store, classifier = read_frames(front_end, paths)[0], read_model(options.model).classifier
     members = getattr(classifier, "models_", None)
     systems = {WHOLE: classifier} | (members if isinstance(members, dict) else {})
@@ -51,6 +52,7 @@ def _on_recordings(options: Namespace, front_end: FrontEnd, split: str | None) -
 def _on_segments(options: Namespace, front_end: FrontEnd, split: str | None) -> dict[str, Any]:
     where = {"labels": options.labels, "tier": options.tier, "need_times": not options.recognize}
     corpus = segment_corpus(options.corpus, split, **where)
+    check_bandwidth(front_end, [one.audio for one in corpus])
     store, bounds = read_frames(front_end, [one.audio for one in corpus] if options.recognize else corpus)
     classifier = read_model(options.model).classifier
 

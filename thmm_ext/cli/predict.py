@@ -9,7 +9,7 @@ from typing import Any
 import thmm_ext as te
 from thmm_ext.cli.console import printable
 from thmm_ext.cli.outputs import Outputs
-from thmm_ext.cli.reading import read_frames, read_header, read_model
+from thmm_ext.cli.reading import check_bandwidth, read_frames, read_header, read_model
 from thmm_ext.speech import FrontEnd, Recording, Segment, Utterance, find_audio, gaps, read_sample_rate
 from thmm_ext.speech.pairing import ALIGNED, PREDICTED, LabelIndex
 
@@ -19,6 +19,7 @@ def run(options: Namespace) -> None:
     roots = {}  # each recording, and the folder that was given for it
     for given in options.files:
         roots.update(dict.fromkeys(find_audio(given), given) if given.is_dir() else {given: None})
+    check_bandwidth(front_end, list(roots))
     if segments:
         return _on_segments(options, front_end, roots)
     if options.command == "align" or options.recognize or options.output or options.format or options.labels:

@@ -16,7 +16,7 @@ from typing import IO, Any
 from tqdm import tqdm
 
 from thmm_ext.interop import saving_file
-from thmm_ext.speech import FrontEnd, Recording, load_utterance, splits
+from thmm_ext.speech import FrontEnd, Recording, choose_sample_rate, load_utterance, splits
 from thmm_ext.speech.features import map_in_threads
 from thmm_ext.speech.store import FrameStore
 from thmm_ext.speech.trained import AudioClassifier
@@ -48,6 +48,17 @@ def read_header(path: Path) -> tuple[FrontEnd, bool]:
 
 def read_model(path: Path) -> AudioClassifier:
     return import_module("thmm_ext.interop.saving").load(path)
+
+
+def check_bandwidth(front_end: FrontEnd, paths: Sequence[Path]) -> None:
+    """Resampling cannot restore the frequencies that a model has learnt to expect."""
+    rate = choose_sample_rate(paths[:: 1 + len(paths) // 8])
+    if rate < min(front_end.sample_rate, 16_000):
+        warnings.warn(
+            f"The model was trained at {front_end.sample_rate} Hz, but recordings here have only {rate} Hz, "
+            "which adds errors. Train on recordings like these.",
+            stacklevel=1,
+        )
 
 
 def read_frames(front_end: FrontEnd, items: Sequence[Path | Recording]) -> tuple[FrameStore, list[Any]]:

@@ -12,6 +12,7 @@ from thmm_ext.speech.segments import normalized
 
 _SUFFIXES = "wav wave w64 flac ogg oga opus mp3 m4a mp4 aac sph nist wv1 aif aiff aifc au caf webm"
 AUDIO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
+_UNREAD = (".wma", ".amr", ".3gp", ".ape", ".wv", ".gsm", ".raw", ".pcm")  # audio in other formats
 _SPLIT_FOLDERS = {
     "train": ("train", "training", "enroll"),
     "dev": ("dev", "val", "valid", "validation"),
@@ -30,6 +31,10 @@ def class_corpus(root: StrPath, split: str | None = None) -> tuple[list[Path], l
     folder, paths = recordings(root, split)
     if timit.is_timit(paths):
         return paths, [path.parent.name.lower() for path in paths]
+    parts = _divide(folder, paths) if split is None else {}
+    for own, part in parts.values():  # a lone split's folder is no class, if there are folders in it
+        if len(part) == len(paths) and all(path.parent != own for path in paths):
+            folder = own
     inside = [path for path in paths if path.parent != folder]
     if not inside:
         raise ValueError(
@@ -41,7 +46,15 @@ def class_corpus(root: StrPath, split: str | None = None) -> tuple[list[Path], l
             f"Left out {len(paths) - len(inside)} recording(s) in no class folder, such as {loose}.",
             stacklevel=2,
         )
-    return inside, [normalized(path.parts[len(folder.parts)]) for path in inside]
+    names = [path.parts[len(folder.parts)] for path in inside]
+    for other in sorted(set(os.listdir(folder)).difference(names)):
+        if not other.startswith(".") and (folder / other).is_dir():
+            unread = next((path for path in walk(folder / other) if path.suffix.lower() in _UNREAD), None)
+            if unread is not None:
+                raise ValueError(
+                    f"{unread}: its class has no recording that can be read. Convert them to WAV."
+                )
+    return inside, [normalized(name) for name in names]
 
 
 def splits(root: StrPath) -> list[str]:
@@ -122,6 +135,10 @@ def _divide(root: Path, paths: list[Path]) -> dict[str, tuple[Path, list[Path]]]
         for name, part in folders.items()
         if name.lower() in _SPLIT_NAMES
     }
+    # A folder that holds everything, such as an archive's own or wav/ beside lab/, may hold the splits.
+    if not parts and len(folders) == 1 and len(next(iter(folders.values()))) == len(paths):
+        inner = _divide(root / next(iter(folders)), paths)
+        return inner if len(inner) > 1 else {}
     # "train" beside "car" and "bus" is a class.
     if len(parts) > 1 or len(parts) == len(folders):
         return {name: parts[name] for name in _SPLIT_FOLDERS if name in parts}
