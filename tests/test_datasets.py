@@ -1,6 +1,6 @@
 import numpy as np
 
-from thmm_ext.datasets import japanese_vowels, russian_folder
+from thmm_ext.datasets import co2, japanese_vowels, russian_folder, sunspots
 from thmm_ext.speech import FrontEnd, load_utterance, segment_corpus
 
 
@@ -19,6 +19,14 @@ def test_the_russian_labels_fit_their_audio():
     frames, bounds, labels = load_utterance(test[0], FrontEnd.phone())
     energy, labels = np.array([frames[start:stop, 0].mean() for start, stop in bounds]), np.array(labels)
     assert energy[labels == "aa"].min() > energy[labels == "pau"].max()
+
+
+def test_the_series_are_as_published():
+    years, frames = sunspots()
+    assert (years[0], years[-1], frames.shape, years[frames.argmax()]) == (1700, 2008, (309, 1), 1957)
+    years, frames = co2()
+    assert (frames.shape, np.isnan(frames).sum(), frames[0, 0]) == ((2284, 1), 59, 316.1)
+    assert 2001.98 < years[-1] < 2002
 
 
 def test_the_data_is_small():

@@ -31,6 +31,8 @@ TIMIT_39: Mapping[str, str | None] = {
 
 
 class ErrorRate(NamedTuple):
+    """`errors` in `n` items as a fraction, with the ends of its interval."""
+
     rate: float  # a fraction, like the ends of its interval
     low: float
     high: float
@@ -39,18 +41,24 @@ class ErrorRate(NamedTuple):
 
 
 class Confusion(NamedTuple):
+    """`counts` has a row for each true label and a column for each predicted one."""
+
     labels: list[Any]
     counts: NDArray[np.int64]  # (labels, labels): a row for each true label, a column for each predicted one
     unseen: dict[Any, int]  # how often each true label occurs that training never saw
 
 
 class McNemar(NamedTuple):
+    """The items that only one of two systems got wrong, and the chance of so uneven a split."""
+
     only_first_wrong: int
     only_second_wrong: int
     p_value: float
 
 
 class EditErrors(NamedTuple):
+    """The edits of each kind, and their total over the `n` labels of the references."""
+
     rate: float  # all three kinds over n, so it can exceed 1
     substitutions: int
     deletions: int
@@ -59,6 +67,8 @@ class EditErrors(NamedTuple):
 
 
 class DetCurve(NamedTuple):
+    """The shares of impostors accepted and of targets rejected, at each threshold."""
+
     false_accepts: NDArray[np.float64]  # falling from 1 to 0
     false_rejects: NDArray[np.float64]  # rising from 0 to 1
     thresholds: NDArray[np.float64]  # a score at or above one is accepted; at the last, inf, none is

@@ -6,12 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["TrainTest", "japanese_vowels", "russian_folder"]
+__all__ = ["Series", "TrainTest", "co2", "japanese_vowels", "russian_folder", "sunspots"]
 
 _DATA = Path(__file__).parent / "data"
 
 
+class Series(NamedTuple):
+    """One sequence of `frames`, (T, 1), and the time of each in `years`."""
+
+    years: NDArray[np.float64]
+    frames: NDArray[np.float64]
+
+
 class TrainTest(NamedTuple):
+    """Lists of (T, d) sequences, and a label for each."""
+
     X_train: list[NDArray[np.float64]]
     y_train: NDArray[np.int64]
     X_test: list[NDArray[np.float64]]
@@ -39,3 +48,19 @@ def russian_folder() -> Path:
     `thmm_ext.speech.segment_corpus`, which needs the speech extra.
     """
     return _DATA / "russian"
+
+
+def sunspots() -> Series:
+    """The sunspot number of each year from 1700 to 2008. National Geophysical Data Center; public domain."""
+    table = np.loadtxt(_DATA / "sunspots.csv", delimiter=",", skiprows=1)
+    return Series(table[:, 0], table[:, 1:])
+
+
+def co2() -> Series:
+    """Weekly carbon dioxide at Mauna Loa in parts per million, 1958 to 2001, with NaN for 59 missing weeks.
+
+    By Keeling and Whorf; public domain.
+    """
+    table = np.genfromtxt(_DATA / "co2.csv", delimiter=",", skip_header=1)
+    days = 87 + 7 * np.arange(len(table))  # the first week is dated 29 March
+    return Series(1958 + days / 365.25, table[:, 1:])
