@@ -28,9 +28,9 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return found
 
 
-def load(root: Path, split: str, limit: int | None) -> Corpus:
+def load(root: Path, split: str, limit: int | None, front_end: FrontEnd | None = None) -> Corpus:
     """If the report is on the development split, or there is none, scales are fitted on part of training."""
-    front_end = FrontEnd.phone()
+    front_end = front_end or FrontEnd.phone()
 
     def read(name: str) -> list[Utterance]:
         return load_utterances(segment_corpus(root, name)[:limit], front_end)
