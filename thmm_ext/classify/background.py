@@ -7,14 +7,14 @@ import torch
 from pomegranate.gmm import GeneralMixtureModel
 
 from thmm_ext.classify.per_class import as_ours, class_seeds, fresh, untrained
-from thmm_ext.classify.sequence_data import ClassData, checked_source, largest_values, naming
+from thmm_ext.classify.sequence_data import ClassData, checked_source, naming
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.stack import members
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.models.base import SequenceModel, quietly
 from thmm_ext.models.markov import MarkovModel
 from thmm_ext.training.initialization import holds_symbols
-from thmm_ext.training.sources import Source
+from thmm_ext.training.sources import Source, largest_values
 
 
 def background_model(

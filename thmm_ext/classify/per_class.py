@@ -6,15 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from pomegranate.distributions import Categorical, IndependentComponents
 from pomegranate.gmm import GeneralMixtureModel
 from sklearn.base import clone
 from tqdm import tqdm
 
-from thmm_ext.classify.sequence_data import ClassData, in_memory, largest_values
+from thmm_ext.classify.sequence_data import ClassData, in_memory
 from thmm_ext.emissions import stock
-from thmm_ext.emissions.tables import MOST_SYMBOLS
-from thmm_ext.emissions.temporal import TemporalCategorical
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import CPU, Batch, Float64Array, IndexArray
 from thmm_ext.inference.threads import in_parallel, parallel_map
@@ -22,7 +19,8 @@ from thmm_ext.models.base import SequenceModel, quietly
 from thmm_ext.models.conversion import from_pomegranate
 from thmm_ext.models.markov import MarkovModel
 from thmm_ext.training.em import QUIET_SECONDS
-from thmm_ext.training.initialization import holds_symbols
+from thmm_ext.training.initialization import count_symbols, holds_symbols
+from thmm_ext.training.sources import largest_values
 
 
 def fresh(model: Any) -> SequenceModel:
@@ -68,18 +66,8 @@ def untrained(model: Any, largest: Float64Array, seed: Any) -> SequenceModel:
     """A fresh model with every symbol up to each feature's `largest`, though its class may lack some."""
     own = fresh(model)
     own.random_state = seed
-    _count_symbols(own, largest)
+    count_symbols(own, largest)
     return own
-
-
-def _count_symbols(module: Any, largest: Float64Array) -> None:
-    n = int(np.clip(largest.max(initial=0), 0, MOST_SYMBOLS - 1)) + 1
-    if isinstance(module, Categorical) and module.n_keys is None:
-        module.n_keys = n
-    elif isinstance(module, TemporalCategorical) and module.n_symbols is None:
-        module.n_symbols = n
-    for i, part in enumerate(stock.parts(module)):
-        _count_symbols(part, largest[i : i + 1] if isinstance(module, IndependentComponents) else largest)
 
 
 def each_class(train: Callable[[int], SequenceModel], data: ClassData) -> list[SequenceModel]:

@@ -39,11 +39,6 @@ class ClassData:
         return np.median([placeholder_moments(sample.frames)[1] for sample in samples], axis=0)
 
 
-def largest_values(source: Source) -> Float64Array:
-    """Each feature's largest value, or 0."""
-    return np.max(list(source.map(_largest)), axis=0)
-
-
 @contextmanager
 def naming(name: str | None) -> Iterator[None]:
     """Say where a ValueError arose."""
@@ -161,7 +156,3 @@ def _describe(n_features: int | None, columns: Any, batch: Batch) -> tuple[list[
     aligned(batch, n_features, columns)  # for its errors
     weight = len(batch) if batch.weights is None else batch.weights.sum()
     return [len(batch), weight, len(batch.frames)], batch.n_features, batch.columns
-
-
-def _largest(batch: Batch) -> Float64Array:
-    return np.fmax.reduce(batch.frames, axis=0, initial=0).astype(np.float64)

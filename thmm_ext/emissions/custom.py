@@ -1,17 +1,21 @@
 """Emissions that we know nothing about: their own methods give the densities and keep the statistics."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from pomegranate.distributions import JointCategorical
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import FLOAT64, Group, Settings, widened
 from thmm_ext.emissions.probabilities import STARVED
+from thmm_ext.emissions.tables import MOST_SYMBOLS, symbols_of
 from thmm_ext.inference.batch import Float64Array, FloatArray
+from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.validation import as_array
 
 
@@ -103,6 +107,16 @@ class Custom(Group):
         super().__init__(leaves, [name if name == kind else f"{name} ({kind})" for name, kind in named])
         self.order = order
 
+    @classmethod
+    def allocate(cls, leaf: Any, frames: Frames) -> None:
+        if isinstance(leaf, JointCategorical):  # left to itself, it would take a shape that it cannot sample
+            sizes = symbols_of(frames, MOST_SYMBOLS).max(axis=0).clip(0) + 1
+            require_memory(64 * math.prod(sizes.tolist()), "The table of a JointCategorical")
+            leaf.n_categories = tuple(sizes.tolist())
+            stock.assign(leaf, "probs", np.full(sizes, 1 / sizes.prod()))
+            stock.mark_initialized(leaf, len(sizes))
+            stock.refresh(leaf)
+
     def _inputs(self, frames: Frames) -> tuple[Any, Frames, tuple[FloatArray, ...]]:
         """The rows that are not wholly missing, as frames, and as the arguments of the emissions' methods."""
         rows: Any = slice(None)
@@ -114,6 +128,10 @@ class Custom(Group):
                     "them out. Mark the whole frame missing, or use IndependentComponents."
                 )
             frames = frames.take(rows := np.flatnonzero(~missing[:, 0]))
+        for leaf in self.leaves:
+            if isinstance(leaf, JointCategorical) and leaf.probs is not None:
+                for i, size in enumerate(leaf.probs.shape):  # it takes integers, so 0.5 would pass as 0
+                    symbols_of(frames.feature(i), size)
         return rows, frames, (frames.values, frames.past(self.order)) if self.order else (frames.values,)
 
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:

@@ -138,6 +138,9 @@ class Families(Group):
         means, covs = old["means"] + step, (sums["second"] - step * sums["first"]) / sums["w_sum"]
         floor = variance_floor(sums["w_sum"][None], means[None], covs[None], old["covs"][None], settings)[0]
         floor = np.minimum(floor, old["covs"]) if is_movable(settings) else floor
+        if leaf.covariance_type == "sphere":  # one scale, which a feature that was never seen has no say in
+            pooled = np.nansum(covs * sums["w_sum"]) / sums["w_sum"].sum()
+            covs, floor = np.full_like(covs, pooled), np.nanmax(floor)
         return {"means": means, "covs": np.maximum(covs, np.maximum(floor, leaf.min_cov or 0.0))}
 
     def update(self, statistics: Statistics, settings: Settings) -> float:

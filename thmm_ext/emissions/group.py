@@ -1,6 +1,6 @@
 """What the emissions of one kind have in common when they are evaluated together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,24 @@ class Settings:
     starting: bool = False  # the old parameters are placeholders: no inertia, and they bound nothing
     held: frozenset[str] = frozenset()  # the names of parameters that stay, whoever owns them
     has_prior: bool = False  # the statistics hold a prior already, so no part adds pseudo-counts of its own
+    inherited: dict[int, float] = field(default_factory=dict)  # by id: what a part's holder keeps
+
+    def inside(self, holders: list[Any]) -> "Settings":
+        """For the parts of these emissions, which are as frozen or as inert as what holds them."""
+        inherited = dict(self.inherited)
+        for holder in holders:
+            if kept := 1.0 if stock.is_frozen(holder) else stock.inertia_of(holder):
+                for part in stock.walk(holder):
+                    inherited[id(part)] = max(kept, inherited.get(id(part), 0.0))
+        return replace(self, inherited=inherited)
 
     def keeps(self, owner: Any, name: str) -> float:
         """How much of the named parameter an update leaves: 1 if it is frozen, or else its inertia."""
         if self.starting:
             return 0.0
-        return 1.0 if name in self.held or stock.is_frozen(owner, name) else stock.inertia_of(owner)
+        if name in self.held or stock.is_frozen(owner, name):
+            return 1.0
+        return max(stock.inertia_of(owner), self.inherited.get(id(owner), 0.0))
 
 
 class Group:

@@ -17,7 +17,7 @@ from thmm_ext.emissions.families import SAMPLERS, Families
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group
 from thmm_ext.emissions.history import CategoricalHistory, SymbolHistories
-from thmm_ext.emissions.nested import Builder, ByFeature, OnLogs, Routed
+from thmm_ext.emissions.nested import Builder, ByFeature, Folded, OnLogs, Routed
 from thmm_ext.emissions.stack import NormalStack, members
 from thmm_ext.emissions.tables import Categoricals, SymbolChains
 from thmm_ext.emissions.temporal import AutoregressiveNormal, TemporalCategorical
@@ -31,9 +31,10 @@ def is_mixture(module: Any) -> bool:
 def kind_of(leaf: Any) -> tuple[type[Group], Hashable]:
     """The leaf's group, and what else leaves must share to be in the same one. Subclasses are their own kind."""
     kind = type_before_parametrizations(leaf)
-    if kind in (dist.Normal, NormalStack, dist.LogNormal):
+    if kind in (dist.Normal, NormalStack, dist.LogNormal, dist.HalfNormal):
         group = FullNormals if leaf.covariance_type == "full" and leaf.d != 1 else DiagonalNormals
-        return (OnLogs, group) if kind is dist.LogNormal else (group, None)
+        outer = {dist.LogNormal: OnLogs, dist.HalfNormal: Folded}.get(kind)
+        return (group, None) if outer is None else (outer, group)
     if kind is AutoregressiveNormal:
         return Autoregressions, leaf.order
     if kind is TemporalCategorical:
@@ -44,7 +45,7 @@ def kind_of(leaf: Any) -> tuple[type[Group], Hashable]:
         return Categoricals, leaf.n_keys
     if kind is dist.IndependentComponents:
         return ByFeature, None
-    if kind in SAMPLERS and getattr(leaf, "covariance_type", "diag") == "diag":
+    if kind in SAMPLERS and getattr(leaf, "covariance_type", "diag") != "full":
         return Families, kind
     return Custom, leaf.order if isinstance(leaf, ConditionalEmission) else 0
 
@@ -52,8 +53,8 @@ def kind_of(leaf: Any) -> tuple[type[Group], Hashable]:
 def make_group(kind: tuple[type[Group], Any], leaves: list[Any], names: list[str], build: Builder) -> Group:
     """`build` makes one group of any emissions, for those that hold others."""
     group, detail = kind
-    if group is OnLogs:
-        return OnLogs(detail(leaves, names))
+    if issubclass(group, OnLogs):
+        return group(detail(leaves, names))
     if group is ByFeature:
         return ByFeature(leaves, names, build)
     if group is Autoregressions:
@@ -80,6 +81,9 @@ def allocate(module: Any, frames: Frames) -> None:
         stock.mark_initialized(module, n_features)
     elif group is OnLogs:
         gaussians.allocate(module, OnLogs.logs(frames))
+    elif group is Folded:
+        gaussians.allocate(module, Frames(np.vstack([frames.values, -frames.values]), frames.gaps))
+        stock.assign_normal(module, np.zeros(n_features), stock.values(module.covs))
     else:
         group.allocate(module, frames)
         if isinstance(module, ConditionalEmission) and group not in (SymbolChains, SymbolHistories):

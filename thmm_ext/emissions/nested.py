@@ -103,7 +103,7 @@ class Routed(Composite):
             statistics += Statistics(
                 initial=first.statistics(first.accumulate(None, frames, weights), FLOAT64)
             )
-        return log_prior + super().update(statistics, settings)
+        return log_prior + super().update(statistics, settings.inside(self.leaves))
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         assert past is not None
@@ -142,6 +142,7 @@ class ByFeature(Composite):
         def of_feature(value: Any, i: int) -> Any:
             return value if np.ndim(value) == 0 else value[i : i + 1]
 
+        settings = settings.inside(self.leaves)
         return sum(
             self.groups[i].update(
                 part,
@@ -196,6 +197,29 @@ class OnLogs(Group):
 
     def count_parameters(self) -> int:
         return self.inner.count_parameters()
+
+
+class Folded(OnLogs):
+    """Stock HalfNormals: Gaussians about 0. As in pomegranate, a frame's density is doubled once."""
+
+    def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
+        rows = self.inner.evaluate(frames, dtype, stride)
+        rows[~np.isnan(frames.values).all(axis=1), : self.n_columns] += np.log(2)
+        return rows
+
+    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
+        return self.inner.accumulate(sums, frames, weights)
+
+    def update(self, statistics: Any, settings: Settings) -> float:
+        return self.inner.update(
+            statistics, replace(settings, starting=False, held=settings.held | {"means"})
+        )
+
+    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+        return np.abs(self.inner.draw(column, n, past, rng))
+
+    def count_parameters(self) -> int:
+        return self.inner.count_parameters() - sum(leaf.d for leaf in self.leaves)
 
 
 def order_of(module: Any) -> int:

@@ -211,6 +211,17 @@ def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def why_unusable(module: Any) -> str | None:
+    """The reason, for a stock distribution that gives no density of a frame in pomegranate either."""
+    if type(module) is stock.ZeroInflated:
+        return "has no log_probability. Use GeneralMixtureModel([DiracDelta([1.0]), distribution])"
+    if type(module) is stock.ConditionalCategorical:
+        return "scores tuples of symbols, not one frame. Use TemporalCategorical or CategoricalHistory"
+    if type(module) is stock.StudentT and module.covariance_type == "full":
+        return 'has no density with a full covariance. Use covariance_type="diag"'
+    return None
+
+
 def is_sequence_model(module: Any) -> bool:
     return hasattr(type(module), "bic") or isinstance(module, DenseHMM | SparseHMM | MarkovChain)
 

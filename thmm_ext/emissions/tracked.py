@@ -70,6 +70,9 @@ def _density(emission: Any, window: Window) -> torch.Tensor:
         if kind is dist.LogNormal:
             X = torch.where(X.isnan(), math.nan, X.nan_to_num(1.0).log())
         return _gaussian(X, emission.means.cpu(), emission.covs.cpu())
+    if kind is dist.HalfNormal:
+        doubled = math.log(2) * (~X.isnan().all(dim=1)).double()
+        return _gaussian(X, emission.means.cpu(), emission.covs.cpu()) + doubled
     if kind is dist.IndependentComponents:
         each = [_density(part, window.feature(i)) for i, part in enumerate(emission.distributions)]
         return torch.stack(each).sum(dim=0)

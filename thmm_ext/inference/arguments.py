@@ -30,4 +30,9 @@ def generator(random_state: Any) -> np.random.Generator:
     """A generator of its own for a seed or None; one that draws on the caller's for a generator."""
     if isinstance(random_state, np.random.RandomState):
         random_state = random_state.randint(2**31)
-    return np.random.default_rng(random_state)
+    try:
+        return np.random.default_rng(random_state)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"random_state must be None, a whole number of at least 0 or a NumPy generator, not {random_state!r}."
+        ) from None

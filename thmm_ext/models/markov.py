@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from pomegranate.distributions import Uniform
 from pomegranate.gmm import GeneralMixtureModel
 
 from thmm_ext.emissions import stock
@@ -22,7 +23,8 @@ from thmm_ext.models.forecasting import Forecast, forecast
 from thmm_ext.models.network import Network
 from thmm_ext.models.streaming import Stream
 from thmm_ext.training.fuzzy import FUZZY_RULES
-from thmm_ext.training.initialization import holds_symbols
+from thmm_ext.training.initialization import count_symbols, holds_symbols, lacks_size
+from thmm_ext.training.sources import InMemory, Source, largest_values
 
 
 class MarkovModel(SequenceModel):
@@ -118,6 +120,8 @@ class MarkovModel(SequenceModel):
             if (d := getattr(part, "d", None)) not in (None, self.d):
                 raise ValueError(f"{self.PART} {k} has {d} features, but an earlier one has {self.d}.")
             for inner in stock.walk(part):
+                if reason := stock.why_unusable(inner):
+                    raise ValueError(f"{self.PART} {k} holds a {type(inner).__name__}, which {reason}.")
                 state = inner is part and self.PART == "state" and getattr(inner, "PART", None) == "component"
                 if stock.is_sequence_model(inner) and not state and getattr(inner, "temporal", True):
                     raise ValueError(
@@ -201,6 +205,15 @@ class MarkovModel(SequenceModel):
         return Settings(
             DEFAULT_SMOOTHING if self.smoothing is None else self.smoothing, floor, self.typical_variance
         )
+
+    def _prepare(self, source: Source, rng: np.random.Generator) -> None:
+        """Training starts from a sample, but the emissions must allow every frame that follows."""
+        if not self._ready():
+            if any(map(lacks_size, stock.walk(self))):
+                count_symbols(self, largest_values(source))
+            if isinstance(source, InMemory) and any(isinstance(part, Uniform) for part in stock.walk(self)):
+                self._start_from(rng, source.sample(len(source.batch.frames)))
+        super()._prepare(source, rng)
 
     def _training_variant(self, labelled: bool) -> str:
         return "labelled" if labelled else "states"

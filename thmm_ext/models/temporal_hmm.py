@@ -40,6 +40,19 @@ from thmm_ext.training.sources import InMemory
 ALIGNING_ITERATIONS = 5
 
 
+def _left_right(n: int, edges: Any, starts: Any, ends: Any) -> tuple[Any, Any, Any]:
+    """The chain of a left-right model, with whichever parts were given."""
+    first, last = np.eye(n)[0], np.eye(n)[-1]
+    if edges is None:
+        ends = last / 2 if ends is None else as_probabilities("ends", ends, (n,))
+        moves = np.eye(n) + np.eye(n, k=1)
+        edges = moves * (np.maximum(1 - ends, 0) / moves.sum(axis=1))[:, None]
+    elif ends is None:
+        left = 1 - as_probabilities("edges", edges, (n, n))[-1].sum()
+        ends = last * (left if left > TOLERANCE else 1)
+    return edges, first if starts is None else starts, ends
+
+
 class TemporalHMM(DenseMethods):
     """An HMM whose states are any pomegranate distributions, conditional emissions or TemporalGMMs.
 
@@ -159,8 +172,8 @@ class TemporalHMM(DenseMethods):
 
     def _set_chain(self, edges: Any, starts: Any, ends: Any) -> None:
         n = self.k
-        if self.topology == "left-right" and edges is None and n:
-            edges, starts, ends = (np.eye(n) + np.eye(n, k=1)) / 2, np.eye(n)[0], np.eye(n)[-1] / 2
+        if self.topology == "left-right" and n:
+            edges, starts, ends = _left_right(n, edges, starts, ends)
         if starts is not None:
             stock.assign(self, "starts", log(as_probabilities("starts", starts, (n,))))
             if self.normalized:
@@ -173,6 +186,12 @@ class TemporalHMM(DenseMethods):
                 check_sums("edges", edges, ends)
             stock.assign(self, "edges", log(edges))
 
+    def _complete_topology(self) -> None:
+        """A left-right model whose states were added after it was built gets the chain that it still lacks."""
+        chain = self.edges, self.starts, self.ends
+        if self.topology == "left-right" and any(logs is None for logs in chain[:2]):
+            self._set_chain(*(logs if logs is None else np.exp(stock.values(logs)) for logs in chain))
+
     def _probabilities(self) -> tuple[Float64Array, Float64Array]:
         """`starts`, and `edges` with any `ends` as one more column."""
         chain = self._state_chain()
@@ -181,6 +200,7 @@ class TemporalHMM(DenseMethods):
         )
 
     def _state_chain(self) -> Chain:
+        self._complete_topology()
         n, ends = self.k, None if self.ends is None else stock.values(self.ends).copy()
         if self.starts is None:
             stock.assign(self, "starts", np.full(n, -np.log(n)))
@@ -249,6 +269,7 @@ class TemporalHMM(DenseMethods):
             raise ValueError(
                 "This TemporalHMM has no states. Give it distributions, or call add_distributions."
             )
+        self._complete_topology()
         starter = Starter(sample, self._settings(), rng)
 
         def start(labels: IndexArray) -> None:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from pomegranate.distributions import Categorical, Uniform
+from pomegranate.distributions import Categorical, IndependentComponents, Uniform
 from pomegranate.gmm import GeneralMixtureModel
 
 from thmm_ext.emissions import stock
@@ -15,8 +15,9 @@ from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import FLOAT64, Settings, widened
 from thmm_ext.emissions.kinds import allocate
 from thmm_ext.emissions.stack import members, size_of
+from thmm_ext.emissions.tables import MOST_SYMBOLS
 from thmm_ext.emissions.temporal import AutoregressiveNormal, TemporalCategorical
-from thmm_ext.inference.batch import Batch, FloatArray, IndexArray
+from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray
 from thmm_ext.training.clustering import cluster, points_of, transitions, windows_of
 
 CHUNK = 4096
@@ -24,6 +25,21 @@ CHUNK = 4096
 
 def holds_symbols(module: Any) -> bool:
     return any(isinstance(part, Categorical | TemporalCategorical) for part in stock.walk(module))
+
+
+def lacks_size(module: Any) -> bool:
+    """Whether this is a table of symbols that has not been told how many there are."""
+    if isinstance(module, Categorical):
+        return module.n_keys is None
+    return isinstance(module, TemporalCategorical) and module.n_symbols is None
+
+
+def count_symbols(module: Any, largest: Float64Array) -> None:
+    """Give each table that lacks a size every symbol up to its features' `largest`."""
+    if lacks_size(module) and (top := int(largest.max(initial=0))) < MOST_SYMBOLS:
+        setattr(module, "n_keys" if isinstance(module, Categorical) else "n_symbols", top + 1)
+    for i, part in enumerate(stock.parts(module)):
+        count_symbols(part, largest[i : i + 1] if isinstance(module, IndependentComponents) else largest)
 
 
 class Starter:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from thmm_ext.inference.batch import Batch, IndexArray, join
+from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, join
 from thmm_ext.inference.validation import as_batch
 
 Result = TypeVar("Result")
@@ -48,6 +48,15 @@ class Source(ABC):
         if lengths.sum() <= frames:
             enough, longest = len(order), frames
         return partial(_pick, np.sort(order[:enough]), longest)
+
+
+def largest_values(source: Source) -> Float64Array:
+    """Each feature's largest value, or 0."""
+    return np.max(list(source.map(_largest)), axis=0)
+
+
+def _largest(batch: Batch) -> Float64Array:
+    return np.fmax.reduce(batch.frames, axis=0, initial=0).astype(np.float64)
 
 
 def _usable_lengths(batch: Batch) -> IndexArray:
