@@ -19,6 +19,7 @@ from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.temporal_hmm import TemporalHMM
 
 FEWEST_HELD = 4
+AMPLE = 100_000  # frames, from which the frame network gains so much by full training that its trial misleads
 # With fewer sequences to try models on, these lead by so many nats on their own training data.
 UNTRIED = {"mixture": 1.0, "full-hmm": 3.0}
 WORST = 1e4  # nats a frame; one model's veto must leave the others a say
@@ -78,6 +79,8 @@ class AutoClassifier(ScoringClassifier):
             truths = codes[np.concatenate(held)]
             found = fit_weights(scores, log(np.bincount(codes) / len(codes)), truths)
             weights = dict(zip(MEMBERS, found.tolist(), strict=True))
+            if len(batch.frames) >= AMPLE:
+                weights["frame-network"] *= 2
             errors = dict(zip(MEMBERS, (scores.argmax(axis=2) != truths).mean(axis=1).tolist(), strict=True))
             members = {name: MEMBERS[name](task) for name, weight in weights.items() if weight}
         else:
