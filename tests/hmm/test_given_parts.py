@@ -1,5 +1,8 @@
 """Models that are given in part, frozen in part, or built from the rarer stock distributions."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -116,3 +119,46 @@ def test_a_stock_distribution_without_a_density_is_refused_by_name(part):
 def test_a_bad_seed_is_named():
     with pytest.raises(ValueError, match="random_state must be"):
         te.TemporalGMM.gaussian(2, random_state=1.5).fit(X)
+
+
+def test_scoring_between_batches_loses_no_statistics():
+    codes = (X > 0.5).astype(int)
+    model = te.TemporalHMM([dist.JointCategorical(np.full((2, 2), 0.25))])
+    model.summarize(codes[:3])
+    model.summarize(codes[3:])
+    model.log_probability(codes)
+    model.from_summaries()
+    counts = np.bincount((codes @ [2, 1]).ravel())
+    assert_allclose(model.distributions[0].probs.ravel(), counts / counts.sum(), rtol=1e-6)
+
+
+class OwnNormal(dist.Normal):
+    pass
+
+
+def test_a_subclass_of_normal_sees_edits_and_samples_its_variance():
+    model = te.TemporalHMM([OwnNormal(np.zeros(2), np.ones(2), covariance_type="diag")])
+    model.log_probability(X)
+    model.distributions[0].covs[:] = 9
+    assert_allclose(model.log_probability(X), stats.norm.logpdf(X, scale=3).sum(axis=(1, 2)))
+    assert model.sample(1, 10_000, 0).var() == pytest.approx(9, rel=0.05)
+
+
+def test_threads_that_share_the_global_generator_draw_the_same_samples():
+    model = te.TemporalHMM([OwnNormal(np.full(2, float(k)), np.eye(2)) for k in range(8)])
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(lambda _: model.sample(20, 9, 1), range(12))
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_deep_copy_keeps_frozen_parameters():
+    model = te.TemporalHMM([normal(0), normal(3)], [[0.9, 0.1], [0.2, 0.8]], max_iter=2)
+    model.edges.frozen = model.distributions[0].means.frozen = True
+    twin = copy.deepcopy(model).fit(X)
+    assert_array_equal(twin.edges, model.edges)
+    assert_array_equal(twin.distributions[0].means, [0, 0])
+
+
+def test_a_stream_refuses_a_score_that_it_does_not_give():
+    with pytest.raises(ValueError, match='scoring="chain"'):
+        te.TemporalGMM([normal(0), normal(3)], scoring="chain").stream()

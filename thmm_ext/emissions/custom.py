@@ -1,13 +1,14 @@
 """Emissions that we know nothing about: their own methods give the densities and keep the statistics."""
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from pomegranate.distributions import JointCategorical
+from pomegranate.distributions import JointCategorical, Normal
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.frames import Frames
@@ -17,6 +18,8 @@ from thmm_ext.emissions.tables import MOST_SYMBOLS, symbols_of
 from thmm_ext.inference.batch import Float64Array, FloatArray
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.validation import as_array
+
+_drawing = threading.RLock()  # an emission may draw from torch's global generator
 
 
 def call_checked(
@@ -139,7 +142,7 @@ class Custom(Group):
         rows, seen, inputs = self._inputs(frames)
         copies = _Copies(inputs)
         for k, leaf in enumerate(self.leaves if len(seen) else ()):
-            stock.refresh(leaf)
+            stock.refresh_derived(leaf)
             tensors = copies.of(leaf)
             out[k, rows] = call_checked(
                 lambda *t, leaf=leaf: log_density(leaf, *t), tensors, self.names[k], seen
@@ -183,9 +186,12 @@ class Custom(Group):
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         leaf, seed = self.leaves[column], int(rng.integers(2**63))
+        if getattr(type(leaf), "sample", None) is Normal.sample and leaf.covariance_type != "full":
+            # The method that this subclass inherits takes the variance for the standard deviation.
+            return rng.normal(stock.values(leaf.means), np.sqrt(stock.values(leaf.covs)), (n, leaf.d))
         device = stock.place_of(leaf)[0]
         gpus = [device.index] if device is not None and device.type == "cuda" else []
-        with torch.random.fork_rng(devices=gpus), torch.no_grad():  # they may draw from torch's own generator
+        with _drawing, torch.random.fork_rng(devices=gpus), torch.no_grad():
             for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
                 generator.manual_seed(seed)
             if past is None or not self.order:

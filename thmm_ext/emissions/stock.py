@@ -67,6 +67,19 @@ def refresh(module: Any, tracked: bool = False) -> None:
                 module._log_sqrt_dofs_pi_cov = 0.5 * torch.log(2 * half * np.pi * module.covs)
 
 
+def refresh_derived(module: Any) -> None:
+    """As `refresh`, also for a subclass of a stock distribution, and keeping what `summarize` has added."""
+    reset: Any = getattr(type(module), "_reset_cache", None)
+    inherited = getattr(reset, "__module__", "").startswith("pomegranate.")
+    if inherited and reset is not Distribution._reset_cache and is_initialized(module) and not parts(module):
+        sums = "_sum", "_x_mins", "_x_maxs"
+        held = {name: t for name, t in (vars(module) | module._buffers).items() if name.endswith(sums)}
+        with torch.no_grad():
+            reset(module)
+        for name, tensor in held.items():
+            setattr(module, name, tensor)
+
+
 def promote(root: torch.nn.Module) -> None:
     """Make every parameter float64 in place. Integer ones would truncate the data, and float32 ones round it."""
     for module in reversed(list(walk(root))):

@@ -1,5 +1,6 @@
 """The interface that every sequence model shares."""
 
+import copy
 import math
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,8 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.nn.utils.parametrize import type_before_parametrizations
 
-from thmm_ext.emissions.stock import Distribution
+from thmm_ext.emissions.stock import Distribution, walk
 from thmm_ext.inference import arguments
 from thmm_ext.inference.autograd import requires_grad
 from thmm_ext.inference.batch import Batch, Float64Array
@@ -203,6 +205,17 @@ class SequenceModel(Remembers, Distribution):
         source = as_source(X, self.d, columns=self.columns)
         frames = sum(source.map(_count_frames))
         return self.n_parameters * math.log(frames) - 2 * float(self.log_probability(source).sum())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Keep `parameter.frozen`, which torch's own copy drops."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        kind: Any = type_before_parametrizations(self)
+        twin.__setstate__(copy.deepcopy(kind.__getstate__(self), memo))
+        for module in walk(self):
+            for tensor in module._parameters.values():
+                if tensor is not None and id(tensor) in memo:
+                    vars(memo[id(tensor)]).update(vars(tensor))
+        return twin
 
     def _reset_cache(self) -> None:
         self.__dict__["_summaries"] = Statistics()

@@ -24,6 +24,7 @@ from thmm_ext.models.markov import MarkovModel
 from thmm_ext.models.network import Network
 from thmm_ext.models.recipe import remembered
 from thmm_ext.models.starting import guesses, start_from_best
+from thmm_ext.models.streaming import Stream
 from thmm_ext.training.em import History
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import Source
@@ -204,6 +205,11 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
 
     def _tracked_scores(self, X: Any, batch: Batch) -> torch.Tensor:
         return gradients.of_mixture(self, X, batch)
+
+    def stream(self) -> Stream:
+        if self.scoring == "chain":
+            raise ValueError('A stream gives the likelihood, which scoring="chain" does not. Leave that out.')
+        return super().stream()
 
     def codewords(self, batch: Batch) -> IndexArray:
         """Each frame's most probable component under the plain mixture."""

@@ -5,7 +5,6 @@ probabilities, whose statistics are counts. A rule sees a part's observed statis
 that one frame drawn from its parameters would give on average, from which the M-step returns the parameters.
 """
 
-import threading
 from collections.abc import Sequence
 from functools import singledispatch
 from typing import Any, Protocol
@@ -26,7 +25,6 @@ from thmm_ext.inference.kalman_system import Parameters
 from thmm_ext.inference.statistics import Statistics
 
 DRAWS = 1024  # frames that stand for an emission whose statistics have no closed form
-_drawing = threading.Lock()  # such an emission may draw from torch's global generator
 
 
 class Rule(Protocol):
@@ -53,8 +51,7 @@ def of_emissions(group: Group, observed: Sequence[Any], rule: Rule) -> Any:
         past = past[rng.integers(len(past), size=DRAWS)]
     for column, weights in enumerate(np.eye(group.n_columns) * rule.drawn / DRAWS):
         try:
-            with _drawing:
-                values = np.asarray(group.draw(column, DRAWS, past, rng), np.float64)
+            values = np.asarray(group.draw(column, DRAWS, past, rng), np.float64)
         except (NotImplementedError, AttributeError) as error:
             raise ValueError(
                 f"{group.names[column]} needs a `sample` method to be adapted: {error}"
