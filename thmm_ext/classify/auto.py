@@ -1,5 +1,6 @@
 """The default: classifiers that choose their models, sizes and weights from the training data alone."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -7,8 +8,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from thmm_ext.classify.auto_members import MEMBERS, Member, Task
 from thmm_ext.classify.auto_weights import fit_weights, folds
+from thmm_ext.classify.decoder_search import Search
 from thmm_ext.classify.neural import NeuralScorer
 from thmm_ext.classify.segment import SegmentClassifier
+from thmm_ext.classify.segment_data import split
+from thmm_ext.classify.segment_split import Labelled
 from thmm_ext.classify.sequence_base import ScoringClassifier, class_priors, distinct, positions, read_labels
 from thmm_ext.classify.sequence_data import checked_source
 from thmm_ext.classify.weights import typical_margin
@@ -16,8 +20,10 @@ from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.validation import as_batch
+from thmm_ext.models.mgram import MGram
 from thmm_ext.models.temporal_hmm import TemporalHMM
 
+MOST_TRIGRAM_LABELS = 150  # its table grows with their cube
 FEWEST_HELD = 4
 AMPLE = 100_000  # frames, from which the frame network gains so much by full training that its trial misleads
 # With fewer sequences to try models on, these lead by so many nats on their own training data.
@@ -41,9 +47,22 @@ def auto(segments: bool = False, *, cepstra: bool = False, random_state: Any = 0
     if not segments:
         return AutoClassifier(cepstra=cepstra, random_state=random_state)
     hmm = TemporalHMM.gaussian(3, 20, topology="left-right", temporal=False, max_iter=15)
-    return SegmentClassifier(
+    return AutoSegmentClassifier(
         {"network": NeuralScorer(random_state=None), "gmm-hmm": hmm}, random_state=random_state
     )
+
+
+class AutoSegmentClassifier(SegmentClassifier):
+    """Recognises under a trigram of labels. Given the boundaries, the network sees the neighbours itself."""
+
+    def _count(self, train: Labelled, smoothing: float) -> None:
+        super()._count(train, smoothing)
+        n, transcripts = len(self.classes_), split(train.labels, train.segments.offsets)
+        wanted = self.recognition and self.order == 2 and n <= MOST_TRIGRAM_LABELS
+        self.trigram_ = MGram.estimate(transcripts, n, 3, smoothing or 1.0) if wanted else None
+
+    def _search(self) -> Search:
+        return replace(super()._search(), language=self.trigram_ or self.language_)
 
 
 class AutoClassifier(ScoringClassifier):
