@@ -11,7 +11,6 @@ from thmm_ext.classify.auto_weights import fit_weights, folds
 from thmm_ext.classify.decoder_search import Search
 from thmm_ext.classify.neural import NeuralScorer
 from thmm_ext.classify.segment import SegmentClassifier
-from thmm_ext.classify.segment_data import split
 from thmm_ext.classify.segment_split import Labelled
 from thmm_ext.classify.sequence_base import ScoringClassifier, class_priors, distinct, positions, read_labels
 from thmm_ext.classify.sequence_data import checked_source
@@ -57,7 +56,7 @@ class AutoSegmentClassifier(SegmentClassifier):
 
     def _count(self, train: Labelled, smoothing: float) -> None:
         super()._count(train, smoothing)
-        n, transcripts = len(self.classes_), split(train.labels, train.segments.offsets)
+        n, transcripts = len(self.classes_), train.transcripts
         wanted = self.recognition and self.order == 2 and n <= MOST_TRIGRAM_LABELS
         self.trigram_ = MGram.estimate(transcripts, n, 3, smoothing or 1.0) if wanted else None
 
