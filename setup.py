@@ -26,7 +26,9 @@ else:
     if platform.machine() == "x86_64" and "arm64" not in os.environ.get("ARCHFLAGS", ""):
         BUILDS["avx2"] = (32, ["-mavx2", "-mfma"])
         BUILDS["avx512"] = (64, ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"])
-SANITIZER = ["-O1", "-g", "-fsanitize=address"] if SANITIZE else []
+SANITIZER = (
+    ["-O1", "-g1", "-fsanitize=address", "-UCYTHON_INLINE", "-DCYTHON_INLINE=inline"] if SANITIZE else []
+)
 
 
 def extension(source: Path, build: str, precision: str) -> Extension:

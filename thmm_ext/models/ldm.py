@@ -171,7 +171,8 @@ class LinearDynamicModel(SequenceModel):
 
     def extra_repr(self) -> str:
         shown = ("n_states", "d", "covariance_type", "fixed", "stable")
-        return ", ".join(f"{name}={value!r}" for name in shown if (value := getattr(self, name)))
+        parts = [f"{name}={value!r}" for name in shown if (value := getattr(self, name))]
+        return ", ".join(parts if self._ready() else [*parts, "not fitted"])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in NAMES:

@@ -37,6 +37,7 @@ class MarkovModel(SequenceModel):
     min_variance : an absolute floor on variances, one number or one a feature, in place of the relative one.
     estimator : "baum-welch", "viterbi", "fuzzy-c-means" or "fuzzy-entropy".
     fuzziness : m > 1 for fuzzy c-means, n > 0 for fuzzy entropy; 1.2 by default.
+    init : accepted as in pomegranate. Training chooses its own start.
     """
 
     ESTIMATORS = estimators.ESTIMATORS
@@ -51,6 +52,7 @@ class MarkovModel(SequenceModel):
         min_variance: Any = None,
         estimator: str = "baum-welch",
         fuzziness: float | None = None,
+        init: str = "random",
         **options: Any,
     ) -> None:
         SequenceModel.__init__(self, **options)

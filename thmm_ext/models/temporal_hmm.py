@@ -68,7 +68,6 @@ class TemporalHMM(DenseMethods):
     max_duration : D, to learn such durations. Longer stays remain possible, with a geometric tail.
     normalized : False takes `starts` and `edges` as weights whose rows need not sum to 1, as DenseHMM does.
     sample_length, return_sample_paths : as in DenseHMM.
-    init : accepted as in DenseHMM. Training chooses its own start.
 
     The other options are those of `MarkovModel` and `SequenceModel`.
     """
@@ -88,7 +87,6 @@ class TemporalHMM(DenseMethods):
         normalized: bool = True,
         sample_length: int | None = None,
         return_sample_paths: bool = False,
-        init: str = "random",
         **options: Any,
     ) -> None:
         super().__init__(**options)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from tqdm import tqdm
 
+from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.threads import in_parallel, stop_if_interrupted
@@ -49,7 +50,7 @@ def run_em(steps: Steps, source: Source, max_iter: int, tol: float | None, verbo
     history = History()
     started, bar = time.perf_counter(), None
     try:
-        for iteration in range(max_iter):
+        for iteration in range(arguments.count("max_iter", max_iter)):
             began = time.perf_counter()
             statistics = Statistics()
             for part in source.expectations(steps):
