@@ -54,6 +54,20 @@ cdef inline vec score_predecessors(
     return across_max(top)
 
 
+cdef inline index best_predecessor(
+    const Matrix* matrix, const real* alpha, index cell, real* scratch
+) noexcept nogil:
+    """In a chain of one vector, finding every cell's predecessor costs less than a mispredicted branch."""
+    cdef vec top = splat(-INFINITY), source = splat(0), chosen = splat(0), score
+    cdef index i
+    for i in range(matrix.size):
+        score = splat(alpha[i]) + load(matrix.whole + i * LANES)
+        chosen, top = if_less(top, score, source, chosen), vmax(top, score)
+        source = source + splat(1)
+    store(scratch, chosen)
+    return <index>scratch[cell]
+
+
 cdef inline index trace_as(
     int mode, index blocks, index width, const Chain* chain, const Group* group, index g, index cell,
     const double* uniforms, int64_t* path,
@@ -67,6 +81,9 @@ cdef inline index trace_as(
     cdef vec top = splat(-INFINITY), score
     cdef Wide end
     for t in range(group.length[g] - 1, -1, -1):
+        if cell >= 0 and uniforms == NULL and blocks * width == LANES and chain.within.whole != NULL:
+            cell = path[t] = best_predecessor(chain.within, record_at(chain, group, t, g), cell, scores)
+            continue
         if cell >= 0:
             top = score_predecessors(chain, blocks, width, record_at(chain, group, t, g), j, cell, scores)
         else:
