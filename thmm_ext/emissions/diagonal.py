@@ -108,9 +108,12 @@ class DiagonalNormals(Group):
         )
         return 0.0
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
-        noise = rng.standard_normal((n, self.means.shape[1]))
-        return self.means[column] + np.sqrt(self.variances[column]) * noise
+    def draw(self, column: Any, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+        """`column` may also be one for each frame."""
+        drawn = rng.standard_normal((n, self.means.shape[1]))
+        drawn *= np.sqrt(self.variances).take(column, axis=0)
+        drawn += self.means.take(column, axis=0)
+        return drawn
 
     def count_parameters(self) -> int:
         d = self.means.shape[1]

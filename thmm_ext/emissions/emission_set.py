@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.emissions import stock
+from thmm_ext.emissions.diagonal import DiagonalNormals
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group, Settings, widened
 from thmm_ext.emissions.kinds import is_mixture, kind_of, make_group
@@ -177,6 +178,8 @@ def draw_each(
     group: Group, columns: IndexArray, past: FloatArray | None, rng: np.random.Generator
 ) -> FloatArray:
     """One frame from each of `columns`."""
+    if isinstance(group, DiagonalNormals):
+        return group.draw(columns, len(columns), past, rng)
     if len(columns) == 1:
         return group.draw(int(columns[0]), 1, past, rng)
     order = np.argsort(columns, kind="stable")

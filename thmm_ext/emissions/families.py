@@ -50,6 +50,30 @@ def _parameters(leaf: Any) -> dict[str, Float64Array]:
     return {name: stock.values(p) for name, p in leaf.named_parameters() if not name.startswith("_")}
 
 
+def _all_at_once(kind: type, copies: list[Any], X: torch.Tensor) -> torch.Tensor | None:
+    """(leaves, frames), where the logs that are most of the work can be shared. At the edge of the support, or
+    outside it, this is None or not finite, and the distributions' own code has the last word."""
+
+    def stacked(name: str) -> torch.Tensor:
+        return torch.stack([getattr(copy, name) for copy in copies])
+
+    if kind is dist.Poisson and X.min() >= 0:
+        rates = stacked("lambdas")
+        return rates.log() @ X.T - rates.sum(dim=1, keepdim=True) - torch.lgamma(X + 1).sum(dim=1)
+    if kind is dist.Gamma:
+        shapes, rates = stacked("shapes"), stacked("rates")
+        constants = (shapes * rates.log() - shapes.lgamma()).sum(dim=1, keepdim=True)
+        return (shapes - 1) @ X.log().T - rates @ X.T + constants
+    if kind is dist.StudentT:
+        logs = []
+        for copy in copies:
+            dofs = float(copy.dofs)
+            factors = (X - copy.means).square_().div_(dofs * copy.covs).add_(1)
+            logs.append(copy.log_probability(copy.means[None]) - (dofs + 1) / 2 * factors.prod(dim=1).log_())
+        return torch.stack(logs)
+    return None
+
+
 class Families(Group):
     """Leaves of one class."""
 
@@ -83,14 +107,10 @@ class Families(Group):
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         out = np.zeros((self.n_columns, len(frames)))
         if not frames.gaps:
-            X = torch.from_numpy(
-                np.array(frames.values, FLOAT64, order="F")
-            )  # torch is slow along short rows
-            if self.kind is dist.Poisson and frames.values.min() >= 0:
-                rates = torch.stack([copy.lambdas for copy in self.copies])
-                if rates.min() > 0:  # log(x!) is most of the work, and the same for every rate
-                    logs = X @ rates.log().T - rates.sum(dim=1) - torch.lgamma(X + 1).sum(dim=1, keepdim=True)
-                    return widened(logs.numpy(), dtype, stride)
+            # By columns, since torch is slow along short rows.
+            X = torch.from_numpy(np.array(frames.values, FLOAT64, order="F"))
+            if (logs := _all_at_once(self.kind, self.copies, X)) is not None and logs.sum().isfinite():
+                return widened(logs.T.numpy(), dtype, stride)
             for k, copy in enumerate(self.copies):
                 out[k] = call_checked(copy.log_probability, (X,), self.names[k], frames)
         for i in range(frames.values.shape[1] if frames.gaps else 0):

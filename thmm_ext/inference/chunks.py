@@ -69,12 +69,15 @@ class Chunk(NamedTuple):
     piece: int  # if not 0, the chunk is one sequence, run this many frames at a time
 
 
-def plan(offsets: IndexArray, columns: int, tape: int, itemsize: int, matrix_rows: int) -> list[Chunk]:
-    """Chunks for frames that take `columns` numbers of densities and `tape` of stored forward variables."""
+def plan(offsets: IndexArray, densities: Densities, stride: int, tape: int, matrix_rows: int) -> list[Chunk]:
+    """Chunks for frames that take `stride` numbers of densities and `tape` of stored forward variables."""
+    columns, itemsize = max(stride, densities.n_columns), densities.dtype.itemsize
+    # Densities that run in one thread are torch's, and each of its calls needs much work to be worth its cost.
+    cache = CACHE_BYTES if densities.thread_safe else 4 * CACHE_BYTES
     n, frames = len(offsets) - 1, int(offsets[-1])
     # Sequences in step share each read of the transition matrix, which matters once it outgrows the cache.
     together = 4 if matrix_rows <= 96 else 8 if matrix_rows <= 256 else 32
-    cached = max(CACHE_BYTES // (columns * itemsize), 16)
+    cached = max(cache // (columns * itemsize), 16)
     most = max(WORKING_BYTES // ((columns + tape) * itemsize), 16)
     if frames <= min(cached, most):
         return [Chunk(0, n, min(together, n), 0)]

@@ -65,9 +65,8 @@ class _Pass:
         self.scores = np.empty(len(offsets) - 1)
 
     def plan(self, looks_back: bool) -> list[Chunk]:
-        columns = max(self.recursion.stride, self.densities.n_columns)
         tape = self.recursion.record if looks_back else 0
-        return plan(self.offsets, columns, tape, self.densities.dtype.itemsize, self.chain.starts.shape[1])
+        return plan(self.offsets, self.densities, self.recursion.stride, tape, self.chain.starts.shape[1])
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         return parallel_map(function, items) if self.densities.thread_safe else list(map(function, items))
