@@ -198,7 +198,7 @@ def hmmlearn_runs(w, flat, X):
     X = (
         X
         if len(X) == 1
-        else first_frames(X, PEER_FRAMES // (20 if len(flat.starts) > 200 or w.length < 20 else 1))
+        else first_frames(X, PEER_FRAMES // (200 if len(flat.starts) > 200 else 20 if w.length < 20 else 1))
     )
     frames, lengths = np.concatenate(X), [len(x) for x in X]
     peer.score(frames, lengths)
@@ -272,12 +272,12 @@ WIDE = {
     "ragged, 11 states": Workload(500, 120, 11, 13, ragged=True),
     "left-right, 10 states": Workload(500, 100, 10, 13, edges="left-right"),
     "left-right, 5 x 4 coupled": Workload(500, 50, 5, 26, 4, "coupled", edges="left-right"),
-    "sparse, 300 states": Workload(40, 100, 300, 5, edges="sparse"),
+    "sparse, 300 states": Workload(32, 40, 300, 5, edges="sparse"),
     "discrete, 6 states, 50 symbols": Workload(500, 200, 6, 1, 50, "discrete"),
     "shared codebook, 5 x 33": Workload(50, 200, 5, 13, 33, "shared"),
     "full covariance, 7 states, d 21": Workload(200, 200, 7, 21, covariance="full"),
     "2 states, d 1": Workload(1000, 200, 2, 1),
     "3 states, d 200": Workload(200, 100, 3, 200),
-    "1,000 states": Workload(16, 25, 1000, 10),
+    "1,000 states": Workload(16, 10, 1000, 10),
     "one sequence of 50 frames": Workload(1, 50, 8, 8),
 }

@@ -58,12 +58,14 @@ class Cell(NamedTuple):
 
 def timed(run, seconds):
     """The result, the frames that it covers, and the least ns a frame."""
-    time.sleep(0.2)  # the last library's threads spin for a while after their work
+    time.sleep(0.1)  # the last library's threads spin for a while after their work
     began = time.perf_counter()
     result, frames = run()
     times = [time.perf_counter() - began]
     deadline = time.perf_counter() + seconds
-    while time.perf_counter() < deadline or (len(times) < 4 and times[-1] < 1):
+    while time.perf_counter() < deadline or (
+        len(times) < 4 and (len(times) < 2 or times[-1] < 0.3) and times[-1] < 3
+    ):
         began = time.perf_counter()
         run()
         times.append(time.perf_counter() - began)

@@ -267,9 +267,11 @@ def test_rows_that_sum_to_one_without_their_ends():
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
-def test_ctrl_c_leaves_the_model_as_it_was(threads):
+def test_ctrl_c_leaves_the_model_as_it_was(threads, request):
     threads(2)
-    model = te.TemporalGMM.gaussian(16, max_iter=10**6, tol=None)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+    model = te.TemporalGMM.gaussian(16, max_iter=10**4, tol=None)
     threading.Timer(0.3, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         model.fit(np.random.default_rng(0).normal(size=(50, 400, 3)))

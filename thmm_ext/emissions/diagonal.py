@@ -30,7 +30,7 @@ class Moments:
         return Moments(centre, self.count, first, self.second + shift * (self.first + first))
 
     def __add__(self, other: "Moments") -> "Moments":
-        other = other.about(self.centre)
+        other = other if other.centre is self.centre else other.about(self.centre)
         return Moments(
             self.centre, self.count + other.count, self.first + other.first, self.second + other.second
         )

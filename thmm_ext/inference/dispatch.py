@@ -28,6 +28,10 @@ def kernel(source: str, dtype: np.dtype | type = np.float64, width: int = 64) ->
     """
     dtype = np.dtype(dtype)
     usable = instruction_sets()
+    if (
+        width > 1 and "avx2" in usable
+    ):  # its fused multiply-add is worth more than the baseline's short vectors
+        usable = usable[usable.index("avx2") :]
     build = next((name for name in usable if VECTOR_BYTES[name] >= width * dtype.itemsize), usable[-1])
     return import_module(f"thmm_ext._kernels.{source}_{build}_{dtype.name}")
 
