@@ -20,7 +20,7 @@ import thmm_ext as te
 
 def data(model, count, length):
     """Drawn in short parts, so that making it leaves no peak of memory behind."""
-    part = model.sample(min(count, 100), min(length, 100_000), random_state=0).numpy().astype(np.float32)
+    part = model.sample(min(count, 3000), min(length, 100_000), random_state=0).numpy().astype(np.float32)
     return np.tile(part, (-(-count // len(part)), length // part.shape[1], 1))[:count]
 
 
