@@ -10,11 +10,11 @@ import numpy as np
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.emission_set import emission_set
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import FLOAT64, Group, Settings, widened
+from thmm_ext.emissions.group import Group, Settings, widened
 from thmm_ext.emissions.integration import integrals
 from thmm_ext.emissions.nested import order_of
 from thmm_ext.inference import arguments
-from thmm_ext.inference.batch import Float64Array, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Float64Array, IndexArray
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.temporal_hmm import TemporalHMM
 from thmm_ext.training.initialization import Starter

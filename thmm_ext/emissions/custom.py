@@ -12,10 +12,10 @@ from pomegranate.distributions import JointCategorical, Normal
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import FLOAT64, Group, Settings, widened
+from thmm_ext.emissions.group import Group, Settings, widened
 from thmm_ext.emissions.probabilities import STARVED
 from thmm_ext.emissions.tables import MOST_SYMBOLS, symbols_of
-from thmm_ext.inference.batch import Float64Array, FloatArray
+from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.validation import as_array
 

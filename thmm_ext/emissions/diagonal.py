@@ -40,8 +40,6 @@ class Moments:
 
 
 class DiagonalNormals(Group):
-    single_precision = True
-
     def __init__(self, leaves: list[Any], names: list[str]) -> None:
         super().__init__(leaves, names)
         firsts = np.cumsum([0, *map(size_of, leaves)])

@@ -12,9 +12,9 @@ from thmm_ext.emissions.custom import call_checked
 from thmm_ext.emissions.floors import is_movable, placeholder_moments, variance_floor
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.gaussians import blend
-from thmm_ext.emissions.group import FLOAT64, Group, Settings, widened
+from thmm_ext.emissions.group import Group, Settings, widened
 from thmm_ext.emissions.probabilities import STARVED
-from thmm_ext.inference.batch import Float64Array, FloatArray
+from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray
 from thmm_ext.inference.statistics import Statistics
 
 # At a rate or probability of exactly 0, stock distributions compute 0 * log(0).

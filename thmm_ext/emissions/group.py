@@ -10,8 +10,8 @@ from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.probabilities import DEFAULT_SMOOTHING
 from thmm_ext.emissions.stack import size_of
 from thmm_ext.inference.batch import FloatArray
-
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+from thmm_ext.inference.densities import WIDEST
+from thmm_ext.inference.dispatch import padded
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,6 @@ class Settings:
 class Group:
     """Distinct emissions of one kind, a column each, with their parameters as they were when it was built."""
 
-    single_precision = False  # whether float32 data may stay float32
     thread_safe = True
 
     def __init__(self, leaves: list[Any], names: list[str]) -> None:
@@ -59,7 +58,8 @@ class Group:
         """Give a leaf that has no parameters placeholder ones, which an update can then replace."""
 
     def holds_in_float32(self, largest: float) -> bool:
-        return self.single_precision
+        """Whether float32 data of at most this size may stay float32."""
+        return False
 
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         """Log densities in rows of at least `stride` numbers, with zeros up to a whole vector of columns."""
@@ -95,6 +95,6 @@ class Group:
 
 def widened(columns: FloatArray, dtype: np.dtype, stride: int = 0) -> FloatArray:
     """(frames, columns) as rows padded with zeros for any kernel."""
-    rows = np.zeros((len(columns), max(stride, -(-columns.shape[1] // 16) * 16)), dtype)
+    rows = np.zeros((len(columns), max(stride, padded(columns.shape[1], WIDEST))), dtype)
     rows[:, : columns.shape[1]] = columns
     return rows

@@ -9,8 +9,8 @@ import numpy as np
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.conditional import ConditionalEmission
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import FLOAT64, Group, Settings, widened
-from thmm_ext.inference.batch import FloatArray, IndexArray
+from thmm_ext.emissions.group import Group, Settings, widened
+from thmm_ext.inference.batch import FLOAT64, FloatArray, IndexArray
 from thmm_ext.inference.statistics import Statistics
 
 Builder = Callable[[list[Any], list[str]], Group]

@@ -34,8 +34,6 @@ def symbols_of(frames: Frames, n_symbols: int) -> IndexArray:
 class _Tables(Group):
     """Emissions that are rows of probabilities over symbols: (columns, rows, symbols)."""
 
-    single_precision = True
-
     def __init__(self, leaves: list[Any], names: list[str], probabilities: Float64Array) -> None:
         super().__init__(leaves, names)
         self.probabilities, self.n_symbols = probabilities, probabilities.shape[2]
@@ -43,6 +41,9 @@ class _Tables(Group):
             if not (stock.is_optimized(leaf) and (rows >= 0).all()):
                 check_sums(f"the probabilities of {name}", np.where(rows >= 0, rows, np.nan))
         self._banks: dict[np.dtype, TableBank] = {}
+
+    def holds_in_float32(self, largest: float) -> bool:
+        return True
 
     def _rows(self, frames: Frames) -> IndexArray:
         """The entries of a flattened table that each frame uses."""

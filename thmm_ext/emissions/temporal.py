@@ -10,10 +10,11 @@ from thmm_ext.emissions import stock
 from thmm_ext.emissions.affine import Autoregressions
 from thmm_ext.emissions.conditional import ConditionalEmission
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import FLOAT64, Group, Settings, widened
+from thmm_ext.emissions.group import Group, Settings, widened
 from thmm_ext.emissions.probabilities import as_logs
 from thmm_ext.emissions.tables import SymbolChains
 from thmm_ext.inference import arguments
+from thmm_ext.inference.batch import FLOAT64
 from thmm_ext.inference.validation import as_array
 
 

@@ -14,6 +14,7 @@ IndexArray: TypeAlias = NDArray[np.int64]
 PerFrame: TypeAlias = torch.Tensor | list[torch.Tensor]
 
 CPU = torch.device("cpu")
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def offsets_of(lengths: Any) -> IndexArray:

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray, IndexArray
 from thmm_ext.inference.chunks import aligned
 from thmm_ext.inference.dispatch import kernel, padded
 
-FLOAT64 = np.dtype(np.float64)
 TILE = 4
 NEAR = {4: 16.0, 8: 1e3}  # by item size: means this many deviations from zero cost that many roundings
 WIDEST = 16  # lanes in the widest vector

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray, IndexArray
 from thmm_ext.inference.chain import Chain, Counts
 from thmm_ext.inference.chunks import (
     CACHE_BYTES,
@@ -25,7 +25,6 @@ from thmm_ext.inference.chunks import (
 )
 from thmm_ext.inference.threads import parallel_map, stop_if_interrupted
 
-FLOAT64 = np.dtype(np.float64)
 MOST_TASKS = 64  # each has sums of its own
 
 

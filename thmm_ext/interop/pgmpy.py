@@ -7,13 +7,12 @@ import numpy as np
 from pomegranate.distributions import Categorical
 
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import FLOAT64
 from thmm_ext.emissions.kinds import is_mixture
 from thmm_ext.emissions.nested import order_of
 from thmm_ext.emissions.stock import walk
 from thmm_ext.emissions.temporal import TemporalCategorical
 from thmm_ext.inference import arguments
-from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.markov import MarkovModel

@@ -11,10 +11,10 @@ from pomegranate.hmm import DenseHMM
 from scipy.special import logsumexp
 
 from thmm_ext.emissions import stock
-from thmm_ext.emissions.group import FLOAT64, Group
+from thmm_ext.emissions.group import Group
 from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference import arguments, recursions
-from thmm_ext.inference.batch import Batch, Float64Array, PerFrame, offsets_of, spans
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, PerFrame, offsets_of, spans
 from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.chunks import Given, require_memory
 from thmm_ext.inference.statistics import Statistics

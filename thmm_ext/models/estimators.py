@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import FLOAT32, FLOAT64, widened
+from thmm_ext.emissions.group import widened
 from thmm_ext.inference import recursions
-from thmm_ext.inference.batch import Batch, Float64Array, FloatArray
+from thmm_ext.inference.batch import FLOAT32, FLOAT64, Batch, Float64Array, FloatArray
 from thmm_ext.inference.chunks import CACHE_BYTES
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.models.network import BatchDensities, Network

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.emissions.emission_set import draw_each
-from thmm_ext.emissions.group import FLOAT64
 from thmm_ext.emissions.moments import Linear, linear_forms
 from thmm_ext.emissions.nested import order_of
 from thmm_ext.emissions.probabilities import log
 from thmm_ext.emissions.stack import members
 from thmm_ext.inference import recursions
-from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, offsets_of, spans
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, IndexArray, offsets_of, spans
 from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.models import sampling

@@ -8,12 +8,12 @@ from pomegranate.distributions import Uniform
 from pomegranate.gmm import GeneralMixtureModel
 
 from thmm_ext.emissions import stock
-from thmm_ext.emissions.group import FLOAT64, Settings
+from thmm_ext.emissions.group import Settings
 from thmm_ext.emissions.nested import order_of
 from thmm_ext.emissions.probabilities import DEFAULT_SMOOTHING, STARVED, log
 from thmm_ext.emissions.stack import NormalStack, members
 from thmm_ext.inference import arguments, recursions
-from thmm_ext.inference.batch import Batch, Float64Array, PerFrame
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, PerFrame
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models import estimators, sampling
@@ -315,7 +315,8 @@ class MarkovModel(SequenceModel):
     def sample_paths(self, X: Any, n: int = 1, random_state: Any = None, priors: Any = None) -> PerFrame:
         """State paths drawn from each sequence's posterior: (n, T) for each sequence."""
         batch = self._batch(X, priors)
-        network, densities = (found := self._decoding_network(batch)), found.densities(batch, FLOAT64)
+        network = self._decoding_network(batch)
+        densities = network.densities(batch, FLOAT64)
         draws, rng = arguments.count("n", n), self._generator(random_state)
         scores, cells = recursions.sample_paths(network.chain, densities, batch.offsets, draws, rng)
         network.require_possible(scores, batch)

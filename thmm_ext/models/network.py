@@ -9,10 +9,10 @@ import numpy as np
 
 from thmm_ext.emissions.emission_set import Mixtures
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import FLOAT64, Group, widened
+from thmm_ext.emissions.group import Group, widened
 from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference import recursions
-from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, FloatArray, IndexArray
 from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.chunks import Densities, Given
 

@@ -9,8 +9,8 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import threadpool_limits
 
 from thmm_ext.emissions.floors import placeholder_moments
-from thmm_ext.emissions.group import FLOAT64
 from thmm_ext.inference import arguments
+from thmm_ext.inference.batch import FLOAT64
 from thmm_ext.inference.densities import DiagonalBank
 from thmm_ext.inference.threads import parallel_map
 from thmm_ext.inference.validation import as_batch

@@ -9,9 +9,8 @@ from scipy.optimize import linear_sum_assignment
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.emission_set import emission_set
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import FLOAT64
 from thmm_ext.emissions.stack import members, size_of
-from thmm_ext.inference.batch import Batch, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Batch, IndexArray
 from thmm_ext.models.base import ModelSteps
 from thmm_ext.training.clustering import cluster, windows_of
 from thmm_ext.training.em import run_em

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from thmm_ext.emissions.group import FLOAT64
-from thmm_ext.inference.batch import Float64Array
+from thmm_ext.inference.batch import FLOAT64, Float64Array
 from thmm_ext.inference.recursions import Filter
 from thmm_ext.inference.semimarkov_chain import TimedChain, TimedFilter
 from thmm_ext.inference.validation import as_batch

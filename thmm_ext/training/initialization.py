@@ -12,12 +12,12 @@ from thmm_ext.emissions import stock
 from thmm_ext.emissions.conditional import ConditionalEmission
 from thmm_ext.emissions.emission_set import emission_set
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import FLOAT64, Settings, widened
+from thmm_ext.emissions.group import Settings, widened
 from thmm_ext.emissions.kinds import allocate
 from thmm_ext.emissions.stack import members, size_of
 from thmm_ext.emissions.tables import MOST_SYMBOLS
 from thmm_ext.emissions.temporal import AutoregressiveNormal, TemporalCategorical
-from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, FloatArray, IndexArray
 from thmm_ext.training.clustering import cluster, points_of, transitions, windows_of
 
 CHUNK = 4096

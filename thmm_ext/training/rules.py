@@ -16,10 +16,10 @@ from thmm_ext.emissions.custom import Custom
 from thmm_ext.emissions.diagonal import DiagonalNormals, Moments
 from thmm_ext.emissions.emission_set import Mixtures
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import FLOAT64, Group, widened
+from thmm_ext.emissions.group import Group, widened
 from thmm_ext.emissions.nested import Composite, OnLogs
 from thmm_ext.emissions.tables import _Tables
-from thmm_ext.inference.batch import Float64Array
+from thmm_ext.inference.batch import FLOAT64, Float64Array
 from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.kalman_system import Parameters
 from thmm_ext.inference.statistics import Statistics
