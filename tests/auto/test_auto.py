@@ -9,7 +9,8 @@ from sklearn.exceptions import NotFittedError
 import thmm_ext as te
 from tests.auto.signals import ramps, utterances
 from thmm_ext.classify.auto_views import View
-from thmm_ext.classify.auto_weights import fit_weights, folds
+from thmm_ext.classify.auto_weights import fit_weights
+from thmm_ext.classify.holdout import folds
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.speech import FrontEnd
 

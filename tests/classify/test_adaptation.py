@@ -123,7 +123,7 @@ def test_one_frame_and_gaps_are_enough_to_adapt_to():
 def test_enrolling_gives_what_training_together_would(options):
     X, y = corpus(30, apart=3)
     old = [i for i in range(30) if y[i] != "a"]
-    classifier = te.SequenceClassifier(MODELS["temporal-gmm"](), **options)
+    classifier = te.SequenceClassifier(MODELS["temporal-gmm"](), calibration=None, **options)
     together = clone(classifier).fit(X, y, background=X)
     classifier.fit([X[i] for i in old], [y[i] for i in old], background=together.background_)
     kept = list(classifier.models_)
@@ -140,7 +140,9 @@ def test_verification_and_none_of_these():
         return X, y, [x for x, label in zip(X, y, strict=True) if label != "c"], [k for k in y if k != "c"]
 
     everyone, _, members, labels = split(0)
-    classifier = te.SequenceClassifier(G.gaussian(1, temporal=False), adapt=True, relevance=1)
+    classifier = te.SequenceClassifier(
+        G.gaussian(1, temporal=False), adapt=True, relevance=1, calibration=None
+    )
     classifier.fit(members, labels, background=everyone)
     X, y, _, _ = split(1)
     own, background = classifier.models_[1], classifier.background_

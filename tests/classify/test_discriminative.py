@@ -73,7 +73,7 @@ def test_what_is_shared_or_held_stays():
 
 
 def test_calibrated_probabilities_can_be_believed():
-    classifier = te.SequenceClassifier(Normal()).fit(*sticky(100))
+    classifier = te.SequenceClassifier(Normal(), calibration=None).fit(*sticky(100))
     X, y = sticky(1500, seed=2)
 
     def measured():

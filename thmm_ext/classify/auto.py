@@ -1,20 +1,29 @@
 """The default: classifiers that choose their models, sizes and weights from the training data alone."""
 
+import copy
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import logsumexp
 from sklearn.utils.validation import check_is_fitted
 
-from thmm_ext.classify.auto_members import MEMBERS, Member, Task
-from thmm_ext.classify.auto_weights import fit_weights, folds
+from thmm_ext.classify.auto_trial import evidence, recipe_for, select
 from thmm_ext.classify.decoder_search import Search
+from thmm_ext.classify.members import Task
 from thmm_ext.classify.neural import NeuralScorer
 from thmm_ext.classify.segment import SegmentClassifier
 from thmm_ext.classify.segment_split import Labelled
-from thmm_ext.classify.sequence_base import ScoringClassifier, class_priors, distinct, positions, read_labels
-from thmm_ext.classify.sequence_data import checked_source
-from thmm_ext.classify.weights import typical_margin
+from thmm_ext.classify.sequence_base import (
+    ScoringClassifier,
+    class_priors,
+    distinct,
+    new_classes,
+    positions,
+    read_labels,
+)
+from thmm_ext.classify.sequence_data import aligned, checked_source
+from thmm_ext.classify.verification import Comparison, Verifier, spreads_of
 from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
@@ -23,11 +32,6 @@ from thmm_ext.models.mgram import MGram
 from thmm_ext.models.temporal_hmm import TemporalHMM
 
 MOST_TRIGRAM_LABELS = 150  # its table grows with their cube
-FEWEST_HELD = 4
-AMPLE = 100_000  # frames, from which the frame network gains so much by full training that its trial misleads
-# With fewer sequences to try models on, these lead by so many nats on their own training data.
-UNTRIED = {"mixture": 1.0, "full-hmm": 3.0}
-WORST = 1e4  # nats a frame; one model's veto must leave the others a say
 
 
 def auto(segments: bool = False, *, cepstra: bool = False, random_state: Any = 0) -> Any:
@@ -40,7 +44,8 @@ def auto(segments: bool = False, *, cepstra: bool = False, random_state: Any = 0
     segments : False gives an `AutoClassifier`, with a label for each sequence. True gives a
         `SegmentClassifier`, with a label for each segment of an utterance, which a `Decoder` takes too.
     cepstra : whether a frame is a log energy followed by cepstra in order. Otherwise nothing is assumed of
-        the features. Segments are treated alike either way.
+        the features. With the 128 of `FrontEnd.auto`, training also simulates noise, rooms and channels.
+        Segments are treated alike either way.
     random_state : the seed of everything.
     """
     if not segments:
@@ -64,8 +69,8 @@ class AutoSegmentClassifier(SegmentClassifier):
         return replace(super()._search(), language=self.trigram_ or self.language_)
 
 
-class AutoClassifier(ScoringClassifier):
-    """Tries six kinds of model on held-out sequences, and combines those that help.
+class AutoClassifier(Verifier, ScoringClassifier):
+    """Tries several kinds of model on held-out sequences, and combines those that help.
 
     Parameters
     ----------
@@ -74,9 +79,15 @@ class AutoClassifier(ScoringClassifier):
 
     Attributes
     ----------
-    weights_ : the weight of each kind of model, by name. Only those above 0 are in `members_`.
+    weights_ : the weight of each kind of model, by name.
+    generative_weights_ : the weights of the generative models by themselves, which enrol and verify.
+    members_ : by name, the models that have a weight of either kind.
     held_out_errors_ : each one's error rate in the trial, which is harder than new data usually is.
     """
+
+    # A classifier that was saved before it could enrol has these.
+    generative_weights_: dict[str, float] = {}  # noqa: RUF012  (never changed in place)
+    order_: IndexArray | None = None  # each class's column in the members, which put enrolled ones last
 
     def __init__(self, *, cepstra: bool = False, priors: Any = None, random_state: Any = 0) -> None:
         self.cepstra = cepstra
@@ -88,50 +99,95 @@ class AutoClassifier(ScoringClassifier):
         batch = as_batch(X)
         classes = distinct(labels := read_labels(y, len(batch)))
         codes, rng = positions(labels, classes), arguments.generator(self.random_state)
-        priors = class_priors(self.priors, classes, np.bincount(codes).astype(np.float64))
+        counts = np.bincount(codes).astype(np.float64)
+        priors = class_priors(self.priors, classes, counts)
         task = Task(batch, codes, bool(self.cepstra), int(rng.integers(2**30)))
-        held = folds(batch, codes, rng) if len(classes) > 1 else []
-        weights, errors = dict.fromkeys(MEMBERS, 0.0), {}
-        if sum(map(len, held)) >= FEWEST_HELD:
-            scores = np.concatenate([_trial(task, rows) for rows in held], axis=1)
-            truths = codes[np.concatenate(held)]
-            found = fit_weights(scores, log(np.bincount(codes) / len(codes)), truths)
-            weights = dict(zip(MEMBERS, found.tolist(), strict=True))
-            if len(batch.frames) >= AMPLE:
-                weights["frame-network"] *= 2
-            errors = dict(zip(MEMBERS, (scores.argmax(axis=2) != truths).mean(axis=1).tolist(), strict=True))
-            members = {name: MEMBERS[name](task) for name, weight in weights.items() if weight}
-        else:
-            members = {name: MEMBERS[name](task) for name in UNTRIED}
-            for name, member in members.items():
-                weights[name] = UNTRIED[name] / typical_margin(_evidence(member, batch))
-        self.members_, self.weights_, self.held_out_errors_ = members, weights, errors
-        self.classes_, self.class_prior_ = classes, priors
-        self.n_features_in_, self.columns_ = batch.n_features, batch.columns
+        found, fitted = select(recipe_for(task), task, rng), copy.copy(self)
+        fitted.__dict__.update(
+            members_=found.members,
+            weights_=found.weights,
+            generative_weights_=found.generative_weights,
+            held_out_errors_=found.errors,
+            classes_=classes,
+            class_prior_=priors,
+            class_count_=counts,
+            order_=np.arange(len(classes)),
+            n_features_in_=batch.n_features,
+            columns_=batch.columns,
+            threshold_=None,
+            strangers_=None,
+        )
+        if len(classes) > 1:
+            fitted._fit_verifier(fitted._comparison(found.held_scores, found.held), found.truths)
+        self.__dict__.update(vars(fitted))
         return self
+
+    def enroll(self, X: Any, y: Any) -> Self:
+        """Add the new classes in `y`, without the old training data.
+
+        The generative models learn them. The networks stay as they are, and decide among the first classes.
+        """
+        self._check_generative()
+        assert self.order_ is not None
+        batch = aligned(as_batch(X, self.n_features_in_), None, self.columns_)
+        added = distinct(labels := read_labels(y, len(batch)))
+        codes, (classes, order) = positions(labels, added), new_classes(self.classes_, added.tolist())
+        counts = np.concatenate([self.class_count_, np.bincount(codes)], dtype=np.float64)[order]
+        priors = class_priors(self.priors, classes, counts)
+        members = {
+            name: member.enrolled(batch, codes) if member.generative else member
+            for name, member in self.members_.items()
+        }
+        order = np.append(self.order_, len(self.order_) + np.arange(len(added)))[order]
+        self.__dict__.update(
+            members_=members, classes_=classes, class_prior_=priors, class_count_=counts, order_=order
+        )
+        return self
+
+    def _check_generative(self) -> None:
+        check_is_fitted(self, "members_")
+        if not self.generative_weights_:
+            raise ValueError(
+                "This classifier was saved without the models that enrol and verify. Train it again."
+            )
 
     def _log_scores(self, X: Any) -> Float64Array:
         check_is_fitted(self, "members_")
+        parts = self._source(X).map(lambda batch: self._evidence(self._scores(batch), batch.lengths))
+        return np.vstack(list(parts)) + log(self.class_prior_)
 
-        def scores(batch: Batch) -> Float64Array:
-            total = np.tile(log(self.class_prior_), (len(batch), 1))
+    def _compared(self, X: Any) -> Comparison:
+        self._check_generative()
+        parts = self._source(X).map(lambda batch: self._comparison(self._scores(batch), batch))
+        return Comparison(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _source(self, X: Any) -> Any:
+        return checked_source(X, self.n_features_in_, self.columns_)
+
+    def _scores(self, batch: Batch) -> dict[str, Float64Array]:
+        return {name: member.scores(batch) for name, member in self.members_.items()}
+
+    def _evidence(self, scores: dict[str, Float64Array], lengths: IndexArray) -> Float64Array:
+        def total(weights: dict[str, float], classes: int | None) -> Any:
             return sum(
-                (self.weights_[name] * _evidence(m, batch) for name, m in self.members_.items()), total
+                weights[name] * evidence(own[:, :classes], lengths)
+                for name, own in scores.items()
+                if weights.get(name)
             )
 
-        return np.vstack(list(checked_source(X, self.n_features_in_, self.columns_).map(scores)))
+        trained = min(own.shape[1] for own in scores.values())
+        found = total(self.weights_, trained)
+        if trained < len(self.classes_):
+            # The models that know all classes say how likely the first ones are together.
+            everyone = total(self.generative_weights_, None)
+            together = logsumexp(everyone[:, :trained], axis=1) - logsumexp(found, axis=1)
+            found = np.hstack([found + together[:, None], everyone[:, trained:]])
+        return found if self.order_ is None else found[:, self.order_]
 
-
-def _trial(task: Task, held: IndexArray) -> Float64Array:
-    """(models, held-out sequences, classes), from models trained on the other sequences."""
-    rest = np.setdiff1d(np.arange(len(task.labels)), held)
-    trial, unseen = (
-        task._replace(batch=task.batch.take(rest), labels=task.labels[rest], trial=True),
-        task.batch.take(held),
-    )
-    return np.array([_evidence(build(trial), unseen) for build in MEMBERS.values()])
-
-
-def _evidence(member: Member, batch: Batch) -> Float64Array:
-    """Frames are far from independent, so evidence is taken to grow with the root of their number."""
-    return np.fmax(member.scores(batch), -WORST) * np.sqrt(batch.lengths)[:, None]
+    def _comparison(self, scores: dict[str, Float64Array], batch: Batch) -> Comparison:
+        weights = self.generative_weights_
+        ratios = np.average([scores[name] for name in weights], axis=0, weights=[*weights.values()])[
+            :, self.order_
+        ]
+        found = self._evidence(scores, batch.lengths)
+        return Comparison(found, ratios, np.zeros_like(ratios), batch.lengths, spreads_of(batch))

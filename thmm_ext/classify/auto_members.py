@@ -1,15 +1,18 @@
 """The models that the default tries on whole sequences, each sized from the training data."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 from pomegranate.distributions import Normal
 
 from thmm_ext.classify.auto_views import View
+from thmm_ext.classify.members import Task
 from thmm_ext.classify.neural import DESIGNS, NeuralClassifier
 from thmm_ext.classify.neural_inputs import SAMPLE, Distortion
+from thmm_ext.classify.neural_network import Design
 from thmm_ext.classify.sequence import SequenceClassifier
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.temporal import AutoregressiveNormal
@@ -25,40 +28,45 @@ TRIAL_EFFORT = 0.25
 SHAPE_NETWORKS = 4  # one network's errors on a new speaker vary much with its seed
 
 
-class Task(NamedTuple):
-    batch: Batch
-    labels: IndexArray
-    cepstra: bool
-    seed: int
-    trial: bool = False  # whether the model only has to show its worth on held-out data
-
-    @property
-    def frames_a_class(self) -> float:
-        return float(np.median(np.bincount(self.labels, self.batch.lengths)))
-
-    def states(self, most: int, frames_each: int) -> int:
-        """As many as a typical sequence can pass through, and a typical class can fill."""
-        return int(
-            np.clip(min(np.median(self.batch.lengths) / 3, self.frames_a_class / frames_each), 1, most)
-        )
-
-    def components(self, most: int, states: int = 1) -> int:
-        return int(np.clip(self.frames_a_class / states / 40, 1, most))
-
-
 @dataclass
 class Member:
     view: View
     classifiers: list[Any]
+    ridge: float = 0.0  # added to the covariances of each class's own states
+
+    @property
+    def generative(self) -> bool:
+        return isinstance(self.classifiers[0], SequenceClassifier)
 
     def scores(self, batch: Batch) -> Float64Array:
-        """(sequences, classes): log-likelihoods a frame, less each sequence's best."""
         seen = self.view(batch)
-        scores = np.mean([classifier.log_likelihoods(seen) for classifier in self.classifiers], axis=0)
-        return (scores - scores.max(axis=1, keepdims=True)) / seen.lengths[:, None]
+        if getattr(self.classifiers[0], "background_", None) is not None:
+            return self.classifiers[0].verification_scores(seen)
+        return (
+            np.mean([own.log_likelihoods(seen) for own in self.classifiers], axis=0) / seen.lengths[:, None]
+        )
+
+    def enrolled(self, batch: Batch, labels: IndexArray) -> Self:
+        known = len(self.classifiers[0].classes_)
+        classifier = copy.copy(self.classifiers[0]).enroll(self.view(batch), known + labels)
+        _widen(classifier.models_[known:], self.ridge)
+        return replace(self, classifiers=[classifier])
 
 
-def _fitted(task: Task, view: View, *classifiers: Any) -> Member:
+def _widen(models: list[Any], ridge: float) -> None:
+    for state in (state for own in models if ridge for state in list(own.distributions)[1:-1]):
+        stock.assign(state, "covs", stock.values(state.covs) + ridge * np.eye(len(state.covs)))
+
+
+def _one_a_class(task: Task, view: View, model: Any, ridge: float = 0.0) -> Member:
+    classifier = SequenceClassifier(model, calibration=None).fit(
+        view(task.batch), task.labels, background=True
+    )
+    _widen([*classifier.models_, classifier.background_], ridge)
+    return Member(view, [classifier], ridge)
+
+
+def _networks(task: Task, view: View, *classifiers: Any) -> Member:
     seen = view(task.batch)
     return Member(view, parallel_map(lambda classifier: classifier.fit(seen, task.labels), classifiers))
 
@@ -71,7 +79,7 @@ def _mixture(task: Task) -> Member:
     model = TemporalGMM.gaussian(n, temporal=chained, min_variance=1e-3, max_iter=12, random_state=task.seed)
     seen, rng = view(task.batch), np.random.default_rng(task.seed)
     some = rng.permutation(len(seen))[: max(len(seen) * SAMPLE // n_frames, 200)]
-    classifier = SequenceClassifier(model, adapt=True, relevance=8)
+    classifier = SequenceClassifier(model, adapt=True, relevance=8, calibration=None)
     return Member(view, [classifier.fit(seen, task.labels, background=seen.take(some))])
 
 
@@ -81,7 +89,7 @@ def _gmm_hmm(task: Task) -> Member:
     model = TemporalHMM.gaussian(
         n, task.components(4, n), "left-right", False, max_iter=8, random_state=task.seed
     )
-    return _fitted(task, view, SequenceClassifier(model))
+    return _one_a_class(task, view, model)
 
 
 def _full_hmm(task: Task) -> Member:
@@ -96,10 +104,7 @@ def _full_hmm(task: Task) -> Member:
     edges[n], starts[:2], stops[n:] = edges[n] * 2 / 3, 0.5, (1 / 3, 0.5)
     states = [filler, *(Normal() for _ in range(n)), filler]
     model = TemporalHMM(states, edges, starts, stops, min_variance=FLOOR, max_iter=5, random_state=task.seed)
-    classifier = SequenceClassifier(model).fit(seen, task.labels)
-    for state in (state for own in classifier.models_ for state in list(own.distributions)[1:-1]):
-        stock.assign(state, "covs", stock.values(state.covs) + RIDGE * np.eye(seen.n_features))
-    return Member(view, [classifier])
+    return _one_a_class(task, view, model, RIDGE)
 
 
 def _autoregressive(task: Task) -> Member:
@@ -108,22 +113,21 @@ def _autoregressive(task: Task) -> Member:
     n = task.states(5, 20 * view.projection.shape[1])
     states = [AutoregressiveNormal(order=2) for _ in range(n)]
     model = TemporalHMM(states, topology="left-right", max_iter=5, random_state=task.seed)
-    return _fitted(task, view, SequenceClassifier(model))
+    return _one_a_class(task, view, model)
 
 
 def _frame_network(task: Task) -> Member:
     # A speaker's level tells much, but must not be relied on: the same voice may come louder or softer.
     design = replace(DESIGNS["frames"], distortion=Distortion(level=GAIN * task.cepstra))
-    return _fitted(task, View(), NeuralClassifier(design, TRIAL_EFFORT if task.trial else 1, task.seed))
+    return _networks(task, View(), NeuralClassifier(design, TRIAL_EFFORT if task.trial else 1, task.seed))
 
 
-def _shape_network(task: Task) -> Member:
-    design = DESIGNS["shape"]
+def shape_network(task: Task, design: Design = DESIGNS["shape"]) -> Member:
     if not task.cepstra:  # nothing says that the classes of other signals outlast as much distortion as words
         design = replace(design, distortion=Distortion(0.5, 0.1, 0.1, 0.1, 0.2, 0, 0.2, 0.1, 0.1))
     effort, seeds = (2 * TRIAL_EFFORT, 1) if task.trial else (1, SHAPE_NETWORKS)
     view = View.outline(task.batch, task.cepstra).course(task.batch, design.cells)
-    return _fitted(task, view, *(NeuralClassifier(design, effort, task.seed + i) for i in range(seeds)))
+    return _networks(task, view, *(NeuralClassifier(design, effort, task.seed + i) for i in range(seeds)))
 
 
 MEMBERS: dict[str, Callable[[Task], Member]] = {
@@ -132,5 +136,5 @@ MEMBERS: dict[str, Callable[[Task], Member]] = {
     "full-hmm": _full_hmm,
     "autoregressive": _autoregressive,
     "frame-network": _frame_network,
-    "shape-network": _shape_network,
+    "shape-network": shape_network,
 }

@@ -1,5 +1,6 @@
 """One model of all classes together, and the class models that derive from it."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,10 @@ from thmm_ext.training.sources import Source, largest_values
 def background_model(
     model: Any, given: Any, data: ClassData, largest: Float64Array, seed: Any
 ) -> SequenceModel:
-    """`given` is a trained model, sequences to train one on, or None to train it on those of all classes."""
+    """`given` is a trained model, sequences to train one on, None for those of all classes, or True for a sample."""
     with naming("the background"), quietly():
+        if given is True:
+            given = replace(data.pooled.sample(), numbers=None)
         if not isinstance(given, torch.nn.Module):
             source = data.pooled if given is None else checked_source(given, data.n_features, data.columns)
             if given is not None and holds_symbols(fresh(model)):

@@ -9,6 +9,9 @@ from scipy.special import softmax
 from thmm_ext.classify.weights import fit_positive, loss, typical_margin
 from thmm_ext.inference.batch import Float64Array, IndexArray
 
+CHANCE = 4.0  # nats that fitting two numbers may gain on models that are right already
+MODEST = 6.0  # nats; a few held-out sequences cannot show that a larger lead is earned
+
 
 @dataclass(frozen=True)
 class Calibration:
@@ -42,3 +45,15 @@ def fit_calibration(
     margin = typical_margin(scores) if scores.shape[1] > 1 else 1.0
     starts = [np.array([margin / lead, 1.0]) for lead in (4.0, 1.0, 0.25)]
     return calibration(fit_positive(objective, min(starts, key=objective), len(labels)))
+
+
+def needed_calibration(
+    scores: Float64Array, lengths: IndexArray, labels: IndexArray, log_priors: Any = 0.0
+) -> Calibration:
+    """`fit_calibration`, or none where the models' own posteriors are modest and do about as well."""
+    fitted, rows = fit_calibration(scores, lengths, labels, log_priors), np.arange(len(labels))
+    plain, best = (
+        loss(softmax(own(scores, lengths) + log_priors, axis=1)[rows, labels])
+        for own in (Calibration(), fitted)
+    )
+    return Calibration() if plain < best + CHANCE and typical_margin(scores) < MODEST else fitted

@@ -1,6 +1,6 @@
 """Small neural networks as scorers of segments and of whole sequences."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Self
 
@@ -79,7 +79,13 @@ class NeuralScorer(FrameScorer, BaseEstimator):
         counts += 0.05 * counts.mean()  # as the smoothed targets do
         self.log_priors_ = np.log(counts / counts.sum()).astype(np.float32)
         examples = Examples(segments, targets, chances, design.cells)
-        self.network_.learn(examples, effort, self.units_.deviation[0], rng, pace)
+
+        def batches(size: int, rng: np.random.Generator) -> Iterator[Stream]:
+            longest, unit = min(design.crop, size // 2), self.units_.deviation[0]
+            while True:
+                yield examples.draw(size, longest, design.gap, design.distortion, unit, rng)
+
+        self.network_.learn(batches, len(targets), effort, rng, pace)
 
     def score_frames(self, utterances: Batch) -> FloatArray:
         """Log posteriors less log priors, which stand in for log-likelihoods."""

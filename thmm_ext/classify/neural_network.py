@@ -1,5 +1,6 @@
 """The one small convolutional network behind the neural scorers, and its training."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -7,12 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
-from tqdm import tqdm
 
-from thmm_ext.classify.neural_inputs import Distortion, Examples, Stream
+from thmm_ext._progress import progress
+from thmm_ext.classify.neural_inputs import Distortion, Stream
 from thmm_ext.emissions.layers import Convolution, Layer, Optimizer, side_by_side
 from thmm_ext.inference.threads import in_parallel, stop_if_interrupted
-from thmm_ext.training.em import QUIET_SECONDS
+
+Batches = Callable[[int, np.random.Generator], Iterator[Stream]]  # endless, of so many rows each
 
 PART = 1024  # rows of a batch that one thread takes
 SMALLEST_BATCH = 128
@@ -26,7 +28,7 @@ class Design:
     """A network's shape and its training, for ample data."""
 
     width: int
-    dilations: tuple[int, ...]  # of the residual layers after a first one of 5 taps; 0 means a single tap
+    dilations: tuple[int, ...]  # of the residual layers after the first; 0 means a single tap
     cells: int  # equal parts of a segment, each a target of its own
     head: str  # what scores a segment in training: nothing but its "frames", their "mean", or "neighbours"
     crop: int  # the most frames of one example
@@ -34,6 +36,7 @@ class Design:
     epochs: float
     most_work: float  # multiplications in all forward passes, which bounds the time whatever the data
     distortion: Distortion
+    taps: int = 5  # of the first layer
 
     @property
     def gap(self) -> int:
@@ -51,7 +54,7 @@ class Network(nn.Module):
         super().__init__()
         width, self.design = design.width, design
         residual = [Layer(rng, width, width, 3 if step else 1, step or 1) for step in design.dilations]
-        self.trunk = nn.ModuleList([Layer(rng, n_features, width, 5), *residual])
+        self.trunk = nn.ModuleList([Layer(rng, n_features, width, design.taps), *residual])
         self.frame_head = Convolution(rng, width, n_classes * design.cells)
         if design.head == "neighbours":
             self.embedding = Layer(rng, design.cells * width + DURATION_CODES, width)
@@ -100,31 +103,27 @@ class Network(nn.Module):
         return loss + _cross_entropy(logits, labels)
 
     def learn(
-        self, examples: Examples, effort: float, unit: float, rng: np.random.Generator, pace: float = 1
+        self, batches: Batches, n_frames: int, effort: float, rng: np.random.Generator, pace: float = 1
     ) -> None:
-        """Train for `effort` times the design's budget, at `pace` times the usual learning rates."""
+        """Train for `effort` times the design's budget for `n_frames`, at `pace` times the usual rates."""
         design = self.design
         weights = sum(weight.numel() for weight in (*self.trunk.parameters(), *self.frame_head.parameters()))
         most = design.most_work / weights / design.batch
-        passes = design.epochs * len(examples.targets) / design.batch
+        passes = design.epochs * n_frames / design.batch
         steps = max(round(effort * min(passes, most)), round(FEWEST_STEPS * pace))
         hidden = [layer.weight for layer in self.modules() if isinstance(layer, Layer)]
         optimizer = Optimizer(self.parameters(), hidden, steps, pace)
         generators = rng.spawn(max(design.batch // PART, 1))
+        parts = [batches(design.batch // len(generators), own) for own in generators]
 
         def gradients(part: int) -> tuple[torch.Tensor, ...]:
-            own, size = generators[part], design.batch // len(generators)
             with torch.enable_grad():
-                stream = examples.draw(
-                    size, min(design.crop, size // 2), design.gap, design.distortion, unit, own
-                )
-                return torch.autograd.grad(self.loss(stream, own, part == 0), optimizer.parameters)
+                loss = self.loss(next(parts[part]), generators[part], part == 0)
+                return torch.autograd.grad(loss, optimizer.parameters)
 
         self.train()
         with side_by_side() as run:
-            for _ in tqdm(
-                range(steps), "network", leave=False, delay=QUIET_SECONDS, disable=in_parallel() or None
-            ):
+            for _ in progress(range(steps), "network", hidden=in_parallel()):
                 stop_if_interrupted()
                 optimizer.step(*run(gradients, range(len(generators))), run=run)
         self.eval()

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from pomegranate.gmm import GeneralMixtureModel
 from sklearn.base import clone
-from tqdm import tqdm
 
+from thmm_ext._progress import Step
 from thmm_ext.classify.sequence_data import ClassData, in_memory
 from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
@@ -18,7 +18,6 @@ from thmm_ext.inference.threads import in_parallel, parallel_map
 from thmm_ext.models.base import SequenceModel, quietly
 from thmm_ext.models.conversion import from_pomegranate
 from thmm_ext.models.markov import MarkovModel
-from thmm_ext.training.em import QUIET_SECONDS
 from thmm_ext.training.initialization import count_symbols, holds_symbols
 from thmm_ext.training.sources import largest_values
 
@@ -74,9 +73,7 @@ def each_class(train: Callable[[int], SequenceModel], data: ClassData) -> list[S
     """`train` of each class's number, side by side."""
     # The largest go first, so that no thread is left with a long one at the end.
     order = np.argsort(-data.frames, kind="stable")
-    with tqdm(
-        desc="classes", total=len(data), leave=False, delay=QUIET_SECONDS, disable=in_parallel() or None
-    ) as bar:
+    with Step("classes", len(data), hidden=in_parallel()) as bar:
 
         def one(k: int) -> SequenceModel:
             with quietly(), data.naming(k):  # a rare class leaves states without frames, and that is no news

@@ -1,5 +1,6 @@
 """Classifying whole sequences with one generative model a class."""
 
+import copy
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
@@ -9,9 +10,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from thmm_ext.classify import discriminative
 from thmm_ext.classify.background import background_model, check_codebook, on_codebook
-from thmm_ext.classify.calibration import Calibration, fit_calibration
+from thmm_ext.classify.calibration import Calibration, fit_calibration, needed_calibration
 from thmm_ext.classify.per_class import each_class, fit_classes, fresh, largest_symbols, score_per_class
-from thmm_ext.classify.sequence_base import ScoringClassifier, class_priors, distinct, known_positions
+from thmm_ext.classify.sequence_base import (
+    ScoringClassifier,
+    class_priors,
+    distinct,
+    known_positions,
+    new_classes,
+)
 from thmm_ext.classify.sequence_data import (
     ClassData,
     aligned,
@@ -20,7 +27,8 @@ from thmm_ext.classify.sequence_data import (
     from_sources,
     weighted,
 )
-from thmm_ext.classify.verification import Scored, Verifier
+from thmm_ext.classify.sequence_trial import Scored, run_trial
+from thmm_ext.classify.verification import Comparison, Verifier, spreads_of
 from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array
@@ -43,6 +51,8 @@ class SequenceClassifier(Verifier, ScoringClassifier):
     relevance : how many frames of a class the background is worth, for each Gaussian.
     adapt_iterations : the EM iterations of each adaptation.
     shared_codebook : all classes keep the components of the background, and train only weights and chains.
+    calibration : "held-out" trains again on part of the data, and on the rest fits how far the models' scores
+        can be believed. None gives Bayes' rule on the scores as they are.
     random_state : the seed of a `model` that has none.
 
     Attributes
@@ -50,6 +60,8 @@ class SequenceClassifier(Verifier, ScoringClassifier):
     classes_, models_, class_prior_ : the labels in order, and the model and the prior of each.
     background_ : the background model, or None.
     """
+
+    calibration: str | None = None  # of a file that was saved without this setting
 
     def __init__(
         self,
@@ -60,18 +72,20 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         relevance: float = RELEVANCE,
         adapt_iterations: int = 1,
         shared_codebook: bool = False,
+        calibration: str | None = "held-out",
         random_state: Any = None,
     ) -> None:
         self.model, self.priors, self.random_state = model, priors, random_state
         self.adapt, self.relevance, self.adapt_iterations = adapt, relevance, adapt_iterations
-        self.shared_codebook = shared_codebook
+        self.shared_codebook, self.calibration = shared_codebook, calibration
 
     # Training. Each method changes the classifier in one last step, so a failure leaves it as it was.
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, background: Any = None) -> Self:
         """Train on sequences in memory. One of weight 0 counts as absent.
 
-        `background` is a trained model, or sequences to train one on in place of all of `X`.
+        `background` is a trained model, sequences to train one on in place of all of `X`, or True for a sample
+        of `X`.
         """
         batch = aligned(as_batch(X, sample_weight=sample_weight), None, _columns_of(background))
         return self._fit(from_labels(batch, y), background)
@@ -83,6 +97,25 @@ class SequenceClassifier(Verifier, ScoringClassifier):
 
     def _fit(self, data: ClassData, given: Any) -> Self:
         self._check_arguments()
+        fitted = copy.copy(self)._fit_models(data, given)
+        if self.calibration is not None and len(data) > 1:
+            fitted._fit_held_out(data, given)
+        self.__dict__.update(vars(fitted))
+        return self
+
+    def _fit_held_out(self, data: ClassData, given: Any) -> None:
+        """Calibrate, and prepare to verify, from a trial."""
+        given = given if given is None or given is True else self.background_
+        trial = run_trial(self, data, lambda part: copy.copy(self)._fit_models(part, given))
+        if len(trial.labels):
+            scores = np.where(trial.tried, trial.scored.scores[:, : len(data)], -np.inf)
+            self.calibration_ = needed_calibration(
+                scores, trial.scored.lengths, trial.labels, log(self.class_prior_)
+            )
+            if self.background_ is not None:
+                self._fit_verifier(self._comparison(trial.scored), trial.labels)
+
+    def _fit_models(self, data: ClassData, given: Any) -> Self:
         classes = distinct(data.names)
         prior = class_priors(self.priors, classes, data.counts)
         typical, largest, background = data.typical_variance(), largest_symbols(self.model, data), None
@@ -101,12 +134,15 @@ class SequenceClassifier(Verifier, ScoringClassifier):
             codewords_shared_=bool(self.shared_codebook) and getattr(background, "scoring", None) == "chain",
             calibration_=Calibration(),
             threshold_=None,
+            strangers_=None,
             mmi_objective_=[],
         )
         return self
 
     def _check_arguments(self) -> None:
         template = fresh(self.model)
+        if self.calibration is not None:
+            arguments.choice("calibration", self.calibration, ("held-out",))
         if self.adapt and self.shared_codebook:
             raise ValueError('Choose adapt or shared_codebook. adapt=("weights", "chain") does both.')
         if self.shared_codebook:
@@ -127,14 +163,11 @@ class SequenceClassifier(Verifier, ScoringClassifier):
 
     def enroll(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add the new classes in `y`. The background and the models of the others stay as they are."""
-        data, old = from_labels(self._packed(X, sample_weight), y), self.classes_.tolist()
-        if taken := [label for label in data.names if label in old]:
-            raise ValueError(f"{taken[0]!r} is a class already. Enroll under a new label, or fit again.")
+        data = from_labels(self._packed(X, sample_weight), y)
+        classes, order = new_classes(self.classes_, data.names)
         self._check_arguments()
         if (self.adapt or self.shared_codebook) and self.background_ is None:
             raise ValueError("This classifier was fitted without a background. Fit it again.")
-        labels = [*old, *data.names]
-        order = np.argsort(known_positions(labels, len(labels), classes := distinct(labels)))
         counts = np.concatenate([self.class_count_, data.counts])[order]
         prior = class_priors(self.priors, classes, counts)
         new = self._train(data, self.background_, self.typical_variance_, self.largest_symbols_)
@@ -167,14 +200,15 @@ class SequenceClassifier(Verifier, ScoringClassifier):
             mmi_objective_=trained.objective,
             calibration_=Calibration(),
             threshold_=None,
+            strangers_=None,
         )
         return self
 
     def calibrate(self, X: Any, y: Any) -> Self:
         """Scale the log-likelihoods on held-out sequences, so that `predict_proba` can be believed."""
-        scores, lengths, _ = self._explained(X)
-        labels = known_positions(y, len(scores), self.classes_)
-        self.calibration_ = fit_calibration(scores, lengths, labels, log(self.class_prior_))
+        scored = self._explained(X)
+        labels = known_positions(y, len(scored.scores), self.classes_)
+        self.calibration_ = fit_calibration(scored.scores, scored.lengths, labels, log(self.class_prior_))
         return self
 
     # Scoring. `X` may be a source of batches here.
@@ -183,6 +217,28 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         """(sequences, classes): each class model's own score, without priors or calibration."""
         return self._scored(X).scores
 
+    def verification_scores(self, X: Any, claims: Any = None) -> Float64Array:
+        """The log-likelihood ratio of class to background for each frame: (sequences, classes) or, with one
+        claimed label a sequence, (sequences,)."""
+        return super().verification_scores(X, claims)
+
+    def _claim_scores(self, compared: Comparison) -> Float64Array:
+        return compared.ratios
+
+    def _compared(self, X: Any) -> Comparison:
+        check_is_fitted(self)
+        if self.background_ is None:
+            raise ValueError(
+                "Verification needs a background model. Fit with adapt=True, or pass background=True to fit."
+            )
+        return self._comparison(self._scored(X, background=True))
+
+    def _comparison(self, scored: Scored) -> Comparison:
+        classes, background = np.hsplit(scored.scores / scored.lengths[:, None], [-1])
+        evidence = self.calibration_(scored.scores[:, :-1], scored.lengths)
+        ratios = classes - np.where(classes == -np.inf, 0, background)
+        return Comparison(evidence, ratios, classes, scored.lengths, scored.spreads)
+
     def _packed(self, X: Any, sample_weight: Any) -> Batch:
         check_is_fitted(self)
         return aligned(as_batch(X, self.n_features_in_, sample_weight), None, self.columns_)
@@ -190,7 +246,9 @@ class SequenceClassifier(Verifier, ScoringClassifier):
     def _scored(self, X: Any, background: bool = False) -> Scored:
         check_is_fitted(self)
         models = [*self.models_, self.background_] if background else self.models_
-        score = partial(_score_batch, models, self.background_ if self.codewords_shared_ else None)
+        score = partial(
+            _score_batch, models, self.background_ if self.codewords_shared_ else None, background
+        )
         parts = checked_source(X, self.n_features_in_, self.columns_).map(score)
         return Scored(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -205,18 +263,21 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         return scored
 
     def _log_scores(self, X: Any) -> Float64Array:
-        scores, lengths, _ = self._explained(X)
-        return self.calibration_(scores, lengths) + log(self.class_prior_)
+        scored = self._explained(X)
+        return self.calibration_(scored.scores, scored.lengths) + log(self.class_prior_)
 
 
 def _columns_of(background: Any) -> tuple[str, ...] | None:
     return background.columns if isinstance(background, SequenceModel) else None
 
 
-def _score_batch(models: list[Any], codebook: Any, batch: Batch) -> Scored:
+def _score_batch(models: list[Any], codebook: Any, verifying: bool, batch: Batch) -> Scored:
     if codebook is None:
         scores = score_per_class(models, batch)
     else:
         codewords = codebook.codewords(batch)
         scores = np.column_stack([model.score_codewords(codewords, batch.offsets) for model in models])
-    return Scored(scores, batch.lengths, np.arange(len(batch)) if batch.numbers is None else batch.numbers)
+    numbers = np.arange(len(batch)) if batch.numbers is None else batch.numbers
+    return Scored(
+        scores, batch.lengths, numbers, spreads_of(batch) if verifying else np.empty((len(batch), 0))
+    )

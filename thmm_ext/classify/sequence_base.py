@@ -95,6 +95,14 @@ def known_positions(y: Any, n: int, classes: np.ndarray) -> IndexArray:
     return places
 
 
+def new_classes(classes: np.ndarray, added: list[Any]) -> tuple[np.ndarray, IndexArray]:
+    """The classes after enrolling some, and where each stands among the old ones followed by the added."""
+    if taken := [label for label in added if label in classes.tolist()]:
+        raise ValueError(f"{taken[0]!r} is a class already. Enroll under a new label, or fit again.")
+    everyone = distinct(labels := [*classes.tolist(), *added])
+    return everyone, np.argsort(positions(labels, everyone))
+
+
 def class_priors(priors: Any, classes: np.ndarray, counts: Float64Array) -> Float64Array:
     """One probability a class from a classifier's `priors` argument."""
     if priors is None:

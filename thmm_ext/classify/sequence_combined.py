@@ -1,5 +1,6 @@
 """Several classifiers of whole sequences, combined by a rule with weights learned on held-out data."""
 
+import copy
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -8,7 +9,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from thmm_ext.classify.calibration import Calibration, fit_calibration
 from thmm_ext.classify.combine import RULES, log_combine
+from thmm_ext.classify.holdout import as_if_unseen, offsets_in_class
 from thmm_ext.classify.segment_params import NamedModels
+from thmm_ext.classify.sequence import SequenceClassifier
 from thmm_ext.classify.sequence_base import (
     ScoringClassifier,
     distinct,
@@ -17,13 +20,15 @@ from thmm_ext.classify.sequence_base import (
     read_labels,
 )
 from thmm_ext.classify.sequence_data import naming
-from thmm_ext.classify.sequence_members import Items, member_scores, trained
+from thmm_ext.classify.sequence_members import Items, is_ours, member_scores, trained
+from thmm_ext.classify.verification import Comparison, Verifier
 from thmm_ext.classify.weights import apply_weights, fit_temperature, fit_weights
 from thmm_ext.inference import arguments
-from thmm_ext.inference.batch import Float64Array, IndexArray, spans
+from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, spans
+from thmm_ext.inference.validation import as_batch
 
 
-class CombinedClassifier(ScoringClassifier, NamedModels):
+class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
     """Calibrated classifiers, joined by a rule of `combine`. One that does not help gets the weight 0.
 
     Parameters
@@ -54,9 +59,20 @@ class CombinedClassifier(ScoringClassifier, NamedModels):
         self.models, self.rule, self.weights = models, rule, weights
         self.validation_fraction, self.random_state = validation_fraction, random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, dev: tuple[Any, Any] | None = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        dev: tuple[Any, Any] | None = None,
+        background: Any = None,
+    ) -> Self:
         """`dev` is a pair (X, y) like the data to come. Without one, the models are trained on most of `X`,
-        weighed on the rest, and those that help are trained again on all of it."""
+        weighed on the rest, and those that help are trained again on all of it.
+
+        `background` goes to each `SequenceClassifier`'s `fit`, and lets the combination verify.
+        """
         named, rule = self._named(), arguments.choice("rule", self.rule, RULES)
         if not 0 < arguments.amount("validation_fraction", self.validation_fraction) < 1:
             raise ValueError(f"validation_fraction must lie between 0 and 1, not {self.validation_fraction}.")
@@ -70,15 +86,21 @@ class CombinedClassifier(ScoringClassifier, NamedModels):
         classes = distinct([labels[row] for row in rows])
         places = positions(labels, classes)
 
-        def train(names: Any, rows: IndexArray) -> dict[str, Any]:
-            return {name: trained(name, named[name], items, rows, classes, places, seed) for name in names}
+        ours = all(map(is_ours, named.values()))
+        order = _outlying(items.batch.take(rows), places[rows], rng) if ours else rng.random(len(rows))
+        held, models, unseen = _held_out(places[rows], self.validation_fraction, order), {}, None
+        unweighed = self.weights is not None or (dev is None and not held.any())
 
-        held, models = _held_out(places[rows], self.validation_fraction, rng), {}
-        if self.weights is not None or (dev is None and not held.any()):
+        def train(names: Any, rows: IndexArray) -> dict[str, Any]:
+            options = classes, places, seed, background, unweighed
+            return {name: trained(name, named[name], items, rows, *options) for name in names}
+
+        if unweighed:
             weights = np.broadcast_to(1 / len(named) if self.weights is None else self.weights, len(named))
             found = _Weighed(np.array(weights, np.float64), [None] * len(named), 1.0, [], None)
         elif dev is None:
-            found = _weigh(train(named, rows[~held]), items, rows[held], places[rows[held]], classes, rule)
+            unseen = train(named, rows[~held]), items, rows[held], places[rows[held]]
+            found = _weigh(*unseen, classes, rule)
         elif not isinstance(dev, tuple | list) or len(dev) != 2:
             raise ValueError("dev must be a pair (X, y).")
         else:
@@ -86,11 +108,14 @@ class CombinedClassifier(ScoringClassifier, NamedModels):
                 truth = known_positions(dev[1], len(others := Items(dev[0])), classes)
             models = train(named, rows)
             with naming("dev"):
-                found = _weigh(models, others, None, truth, classes, rule)
+                found = _weigh(*(unseen := (models, others, None, truth)), classes, rule)
         # Under Dempster-Shafer a given exponent of 0 means full reliability, not absence.
         exponents = rule == "dempster-shafer" and self.weights is not None
         used = [name for name, weight in zip(named, found.weights, strict=True) if weight or exponents]
-        self.__dict__.update(
+        fitted = copy.copy(self)
+        fitted.__dict__.update(
+            threshold_=None,
+            strangers_=None,
             models_={name: models[name] for name in used} if models else train(used, rows),
             classes_=classes,
             rule_=rule,
@@ -100,7 +125,55 @@ class CombinedClassifier(ScoringClassifier, NamedModels):
             dev_errors_=dict(zip(named, found.errors, strict=False)),
             dev_error_=found.error,
         )
+        if (
+            ours
+            and len(classes) > 1
+            and all(model.background_ is not None for model in fitted.models_.values())
+        ):
+            fitted._fit_claims(unseen or (fitted.models_, items, rows, places[rows]), seen=unseen is None)
+        self.__dict__.update(vars(fitted))
         return self
+
+    def _fit_claims(self, trial: Any, seen: bool) -> None:
+        models, items, rows, truth = trial
+        tried = copy.copy(self)
+        tried.models_ = {name: models[name] for name in self.models_}
+        compared = tried._compared(items.batch if rows is None else items.batch.take(rows))
+        if seen:
+            compared = compared._replace(
+                evidence=as_if_unseen(compared.evidence, truth), ratios=as_if_unseen(compared.ratios, truth)
+            )
+        self._fit_verifier(compared, truth)
+
+    def enroll(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add the new classes in `y` to every model. Weights and calibrations stay as they are."""
+        batch = as_batch(X)
+        models = {
+            name: copy.copy(model).enroll(batch, y, sample_weight) for name, model in self._ours().items()
+        }
+        self.__dict__.update(models_=models, classes_=next(iter(models.values())).classes_)
+        return self
+
+    def _ours(self) -> dict[str, SequenceClassifier]:
+        check_is_fitted(self)
+        for name, model in self.models_.items():
+            if not isinstance(model, SequenceClassifier):
+                raise ValueError(
+                    f"The model {name!r} is no SequenceClassifier, so it cannot enroll or verify."
+                )
+        return self.models_
+
+    def _compared(self, X: Any) -> Comparison:
+        batch = as_batch(X)
+        parts = [model._compared(batch) for model in self._ours().values()]
+        weights = np.array([self.weights_[name] or 1.0 for name in self.models_])
+        ratios, likelihoods = (
+            np.average([getattr(part, field) for part in parts], axis=0, weights=weights)
+            for field in ("ratios", "likelihoods")
+        )
+        priors = np.maximum(next(iter(self.models_.values())).class_prior_, 1e-300)
+        evidence = self._log_scores(batch) - np.log(priors)
+        return parts[0]._replace(evidence=evidence, ratios=ratios, likelihoods=likelihoods)
 
     def _log_scores(self, X: Any) -> Float64Array:
         check_is_fitted(self)
@@ -145,9 +218,15 @@ def _weigh(
     )
 
 
-def _held_out(labels: IndexArray, fraction: float, rng: np.random.Generator) -> np.ndarray:
-    """A random share of each class, at least one item and never its last."""
-    counts, order = np.bincount(labels), np.lexsort((rng.random(len(labels)), labels))
+def _outlying(batch: Batch, labels: IndexArray, rng: np.random.Generator) -> Float64Array:
+    """Each sequence's place along the main direction in which those of one class differ, as speakers do."""
+    offsets = offsets_in_class(batch, labels)
+    return offsets @ np.linalg.eigh(offsets.T @ offsets)[1][:, -1] * rng.choice([-1, 1])
+
+
+def _held_out(labels: IndexArray, fraction: float, places: Float64Array) -> np.ndarray:
+    """The share of each class with the lowest `places`: at least one item, and never its last."""
+    counts, order = np.bincount(labels), np.lexsort((places, labels))
     ranks = np.empty(len(labels), np.int64)
     ranks[order] = spans(0 * counts, counts)
     return ranks < np.minimum(np.maximum(np.round(fraction * counts), 1), counts - 1)[labels]

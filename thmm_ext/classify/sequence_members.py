@@ -25,11 +25,13 @@ class Items:
     """`X` as it was given, for other estimators, and checked and packed once for ours."""
 
     def __init__(self, X: Any, sample_weight: Any = None) -> None:
-        if isinstance(X, str | bytes | dict) or not hasattr(X, "__iter__"):
+        if isinstance(X, str | bytes | dict) or not (hasattr(X, "__iter__") or isinstance(X, Batch)):
             raise ValueError(f"X must be an array or a list of sequences, not {type(X).__name__}.")
-        self.X = X if hasattr(X, "shape") else list(X)
+        self.X = X if hasattr(X, "shape") or isinstance(X, Batch) else list(X)
         shape: Any = getattr(X, "shape", ())
-        if len(shape) > 1:
+        if isinstance(X, Batch):
+            self.lengths = X.lengths
+        elif len(shape) > 1:
             self.lengths = np.full(shape[0], shape[1] if len(shape) > 2 else 1)
         else:
             self.lengths = np.array([max(len(x), 1) if hasattr(x, "__len__") else 1 for x in self.X])
@@ -53,13 +55,21 @@ class Items:
 
 
 def trained(
-    name: str, model: Any, items: Items, rows: IndexArray, classes: np.ndarray, places: IndexArray, seed: int
+    name: str,
+    model: Any,
+    items: Items,
+    rows: IndexArray,
+    classes: np.ndarray,
+    places: IndexArray,
+    seed: int,
+    background: Any,
+    calibrated: bool,
 ) -> Any:
-    """A fitted copy of one entry of `models`."""
+    """A fitted copy of one entry of `models`. One of ours gets the `background`, and is `calibrated` or not."""
     with naming(f"the model {name!r}"):
         if isinstance(model, FrozenEstimator):
             return model
-        if isinstance(model, torch.nn.Module) and hasattr(model, "log_probability"):
+        if is_ours(model) and not isinstance(model, SequenceClassifier):
             model = SequenceClassifier(model)
         if not hasattr(model, "fit") or not (
             hasattr(model, "predict_proba") or hasattr(model, "predict_log_proba")
@@ -70,10 +80,13 @@ def trained(
         model = clone(model, safe=False)
         if isinstance(model, SequenceClassifier) and model.random_state is None:
             model.random_state = seed
-        weights = {} if items.weights is None else {"sample_weight": items.weights[rows]}
-        if weights and not has_fit_parameter(model, "sample_weight"):
+        options: dict[str, Any] = {} if items.weights is None else {"sample_weight": items.weights[rows]}
+        if options and not has_fit_parameter(model, "sample_weight"):
             raise ValueError("Its fit takes no sample_weight. Leave the weights out, or that model.")
-        model.fit(items.take(rows, model), _labels_for(model, classes)[places[rows]], **weights)
+        if isinstance(model, SequenceClassifier):
+            model.calibration = model.calibration if calibrated else None
+            options["background"] = background
+        model.fit(items.take(rows, model), _labels_for(model, classes)[places[rows]], **options)
         return model
 
 
@@ -103,6 +116,12 @@ def member_scores(
             least = scores.min(axis=1, keepdims=True, where=scores > -np.inf, initial=UNLIKELY)
             scores = np.maximum(scores, least)
         return scores, 0.0
+
+
+def is_ours(model: Any) -> bool:
+    """Whether an entry of `models` is, or will be, a `SequenceClassifier` that the combination trains."""
+    sequence_model = isinstance(model, torch.nn.Module) and hasattr(model, "log_probability")
+    return sequence_model or isinstance(model, SequenceClassifier)
 
 
 def _unwrapped(model: Any) -> Any:

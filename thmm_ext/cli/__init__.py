@@ -9,7 +9,9 @@ from importlib import import_module
 from typing import Any
 
 from thmm_ext.cli.console import INTERRUPTED, complain, stop_at_once
+from thmm_ext.cli.failures import Failures
 from thmm_ext.cli.options import parse
+from thmm_ext.cli.status import displayed
 
 BROKEN_PIPE = 141
 
@@ -28,10 +30,9 @@ def main(argv: Sequence[Any] | None = None) -> int:
 def _run(argv: Sequence[Any] | None) -> int:
     try:
         options = parse(None if argv is None else [str(argument) for argument in argv])
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), displayed(options.command):
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
             import_module(f"thmm_ext.cli.{options.module}").run(options)
-        print(end="", flush=True)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -39,7 +40,8 @@ def _run(argv: Sequence[Any] | None) -> int:
     except Exception as error:
         if os.environ.get("THMM_TRACEBACK"):
             raise
-        complain(f"error: {_explain(error)}")
+        for line in error.lines() if isinstance(error, Failures) else [_explain(error)]:
+            complain(f"error: {line}")
         return 1
     return 0
 

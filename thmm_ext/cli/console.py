@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from unicodedata import category
 
+from thmm_ext.cli.status import out_of_the_way
+
 INTERRUPTED = 130
 
 
@@ -18,15 +20,20 @@ def printable(value: Any) -> str:
     return "".join(ascii(c)[1:-1] if category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in str(value))
 
 
+def say(text: str) -> None:
+    with out_of_the_way():
+        print(text, flush=True)
+
+
 def complain(message: str) -> None:
-    with suppress(OSError):
+    with out_of_the_way(), suppress(OSError):
         print(f"thmm: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows:
-        print("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip())
+        say("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip())
 
 
 def stop_at_once(*_: Any) -> None:

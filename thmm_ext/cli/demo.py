@@ -4,15 +4,15 @@ from argparse import Namespace
 from typing import Any
 
 import thmm_ext as te
+from thmm_ext.cli.console import say
 from thmm_ext.cli.report import print_rates, rates
 from thmm_ext.datasets import japanese_vowels
 
 
 def run(options: Namespace) -> None:
     X, y, X_test, y_test = japanese_vowels()
-    print(
+    say(
         f"Japanese Vowels: 9 speakers, {len(X)} utterances to train on and {len(X_test)} to identify.\n",
-        flush=True,
     )
     common: dict[str, Any] = {"max_iter": 20, "random_state": 0}
     models = {
@@ -22,7 +22,7 @@ def run(options: Namespace) -> None:
         "linear dynamic model, 4 states": te.LinearDynamicModel(4, **common),
     }
     guesses = {
-        name: te.SequenceClassifier(model).fit(X, y).predict(X_test).tolist()
+        name: te.SequenceClassifier(model, calibration=None).fit(X, y).predict(X_test).tolist()
         for name, model in models.items()
     }
     plain = next(iter(guesses.values()))
@@ -30,5 +30,5 @@ def run(options: Namespace) -> None:
         name: rates(y_test.tolist(), own, None if own is plain else plain) for name, own in guesses.items()
     }
     print_rates(results, "GMM")
-    print("\np is McNemar's: above 0.05, a difference may be chance.")
-    print("For recordings of your own, in one folder a speaker: thmm train DIR -o MODEL")
+    say("\np is McNemar's: above 0.05, a difference may be chance.")
+    say("For recordings of your own, in one folder a speaker: thmm train DIR -o MODEL")

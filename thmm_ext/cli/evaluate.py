@@ -7,53 +7,87 @@ from collections import Counter, defaultdict
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 import thmm_ext as te
-from thmm_ext.cli.console import printable
-from thmm_ext.cli.reading import check_bandwidth, read_frames, read_header, read_model, split_of
+from thmm_ext.cli.console import printable, say
+from thmm_ext.cli.failures import Failures
+from thmm_ext.cli.reading import (
+    Read,
+    check_bandwidth,
+    read_frames,
+    read_header,
+    read_model,
+    read_verifier,
+    split_of,
+)
 from thmm_ext.speech import FrontEnd, Utterance, class_corpus, gaps, segment_corpus
 
 WHOLE = ""  # the key of the classifier's own answers, among those of its models
+UNREAD = "(unread labels)"  # stands as one label for those of a file that cannot be read
 
 
 def run(options: Namespace) -> None:
-    front_end, segments = read_header(options.model)
+    front_end, segments = read_header(options.model, "--verify" if options.verify else None)
     if not segments and (options.recognize or options.labels or options.tier or options.fold == "timit"):
         raise ValueError(
             f"{options.model}: this model labels whole recordings. For --recognize, --labels, --tier or "
             "--fold, train one with --segments."
         )
-    split = split_of(options.corpus, "test", options.split)
-    result = (_on_segments if segments else _on_recordings)(options, front_end, split)
+    split, failures = split_of(options.corpus, "test", options.split), Failures()
+    result = (_on_segments if segments else _on_recordings)(options, front_end, split, failures)
+    result["failed"] = [str(path) for path in sorted(failures.messages)]
     if unseen := result["unseen"]:
         warnings.warn(
             f"{len(unseen)} label(s) were never seen in training, such as {next(iter(unseen))!r}. Their "
-            f"{sum(unseen.values())} example(s) count as errors.",
+            f"{sum(unseen.values())} example(s) count as errors{', and as impostors' * options.verify}.",
             stacklevel=1,
         )
     if options.json:
-        print(json.dumps(result, default=str))
+        say(json.dumps(result, default=str))
     else:
         _show(result)
+    failures.check()
 
 
-def _on_recordings(options: Namespace, front_end: FrontEnd, split: str | None) -> dict[str, Any]:
+def _on_recordings(
+    options: Namespace, front_end: FrontEnd, split: str | None, failures: Failures
+) -> dict[str, Any]:
     paths, truths = class_corpus(options.corpus, split)
     check_bandwidth(front_end, paths)
-    store, classifier = read_frames(front_end, paths)[0], read_model(options.model).classifier
+    read = read_frames(front_end, paths, failures)
+    classifier = read_verifier(options.model) if options.verify else read_model(options.model).classifier
     members = getattr(classifier, "models_", None)
     systems = {WHOLE: classifier} | (members if isinstance(members, dict) else {})
-    guesses: dict[str, list[Any]] = defaultdict(list)
-    for batch in store.batches(range(len(store))):
-        for name, system in systems.items():
-            guesses[name] += map(str, system.predict(batch).tolist())  # as folders name them
-    return _compare(truths, guesses) | _unseen(truths, map(str, classifier.classes_.tolist()))
+    classes = [str(label) for label in classifier.classes_.tolist()]  # as folders name them
+    guesses = {
+        name: read.answers(lambda X, system=system: map(str, system.predict(X).tolist()), None)  # type: ignore[misc]
+        for name, system in systems.items()
+    }
+    silent = [
+        str(path)
+        for path, heard in zip(paths, read.audible(), strict=True)
+        if not heard and path not in failures
+    ]
+    result = _compare(truths, guesses) | _unseen(truths, classes) | {"no_voice": silent}
+    if options.verify:
+        from thmm_ext.cli.report import claim_rates
+
+        scores = np.array(read.answers(classifier.verify, np.full(len(classes), -np.inf)))
+        result |= claim_rates(scores, truths, classes)
+    return result
 
 
-def _on_segments(options: Namespace, front_end: FrontEnd, split: str | None) -> dict[str, Any]:
+def _on_segments(
+    options: Namespace, front_end: FrontEnd, split: str | None, failures: Failures
+) -> dict[str, Any]:
     where = {"labels": options.labels, "tier": options.tier, "need_times": not options.recognize}
-    corpus = segment_corpus(options.corpus, split, **where)
-    check_bandwidth(front_end, [one.audio for one in corpus])
-    store, bounds = read_frames(front_end, [one.audio for one in corpus] if options.recognize else corpus)
+    corpus = segment_corpus(options.corpus, split, **where, on_error=failures.add)
+    if not corpus:
+        failures.check()
+    unread, paths = len(failures.messages), [one.audio for one in corpus]
+    check_bandwidth(front_end, paths)
+    read = read_frames(front_end, paths if options.recognize else corpus, failures, segments=True)
     classifier = read_model(options.model).classifier
 
     from thmm_ext.classify.evaluation import TIMIT_39, fold, fold_pairs
@@ -63,25 +97,21 @@ def _on_segments(options: Namespace, front_end: FrontEnd, split: str | None) -> 
     timit = options.fold == "timit" or (options.fold is None and "h#" in classes)
     folding = TIMIT_39 if timit else {}
     transcripts = [recording.labels.transcript for recording in corpus]
-    guesses: dict[str, list[Any]] = defaultdict(list)
-    for numbers in store.batches(range(len(store))).groups:
-        frames = store.take(numbers)
-        if options.recognize:
-            found = te.Decoder(classifier).predict(frames)
-            guesses[WHOLE] += (fold(map(str, gaps.without(own)), folding) for own in found)
-            continue
-        pairs = zip(frames, numbers, strict=True)
-        scores = gaps.acoustic_scores(classifier, [Utterance(x, bounds[i], transcripts[i]) for x, i in pairs])
-        for name in [WHOLE, *(classifier.scorers_ if len(classifier.scorers_) > 1 else ())]:
-            guesses[name] += map(
-                str, gaps.without(chain.from_iterable(classifier.predict(scores, name or None)))
-            )
     truths = list(chain.from_iterable(transcripts))
     if options.recognize:
-        result = edit_rates([fold(own, folding) for own in transcripts], guesses[WHOLE])
+        found = [
+            fold(map(str, gaps.without(own)), folding)
+            for own in read.answers(te.Decoder(classifier).predict, [])
+        ]
+        result = edit_rates(
+            [fold(own, folding) for own in transcripts] + [[UNREAD]] * unread, found + [[]] * unread
+        )
     else:
-        folded = {name: fold_pairs(truths, own, folding)[1] for name, own in guesses.items()}
-        result = _compare(fold(truths, folding), folded)
+        guesses = _segment_guesses(classifier, read, transcripts)
+        folded = {
+            name: fold_pairs(truths, own, folding)[1] + [None] * unread for name, own in guesses.items()
+        }
+        result = _compare(fold(truths, folding) + [UNREAD] * unread, folded)
     skipped = sum(recording.labels.skipped for recording in corpus)
     return (
         result
@@ -90,7 +120,23 @@ def _on_segments(options: Namespace, front_end: FrontEnd, split: str | None) -> 
     )
 
 
-def _compare(truths: list[str], guesses: dict[str, list[str]]) -> dict[str, Any]:
+def _segment_guesses(classifier: Any, read: Read, transcripts: list[list[str]]) -> dict[str, list[Any]]:
+    """Each model's label for every segment: None in a recording that failed."""
+    guesses: dict[str, list[Any]] = defaultdict(list)
+    for numbers in read.groups():
+        pairs = zip(read.take(numbers), numbers, strict=True)
+        usable = {i: Utterance(x, read.bounds[i], transcripts[i]) for x, i in pairs if len(x)}
+        scores = gaps.acoustic_scores(classifier, list(usable.values())) if usable else None
+        for name in [WHOLE, *(classifier.scorers_ if len(classifier.scorers_) > 1 else ())]:
+            found = dict(zip(usable, classifier.predict(scores, name or None) if usable else (), strict=True))
+            for i in numbers:
+                guesses[name] += (
+                    map(str, gaps.without(found[i])) if i in found else [None] * len(transcripts[i])
+                )
+    return guesses
+
+
+def _compare(truths: list[str], guesses: dict[str, list[Any]]) -> dict[str, Any]:
     from thmm_ext.cli.report import confusions, rates
 
     whole = guesses.pop(WHOLE)
@@ -107,7 +153,7 @@ def _show(result: dict[str, Any]) -> None:
     from thmm_ext.cli.report import print_rates
 
     if "insertions" in result:
-        print(
+        say(
             "Error rate {error_rate:.2%}: {substitutions} substitutions, {deletions} deletions and "
             "{insertions} insertions in {n} labels.".format_map(result)
         )
@@ -115,11 +161,22 @@ def _show(result: dict[str, Any]) -> None:
         print_rates({**result["models"], "combined": result}, "combined")
     else:
         interval = "{:.2%} to {:.2%}".format(*result["interval"])
-        print("Error rate {error_rate:.2%}: {errors} of {n} (95% interval {0}).".format(interval, **result))
+        say("Error rate {error_rate:.2%}: {errors} of {n} (95% interval {0}).".format(interval, **result))
     if commonest := result.get("confusions", [])[:5]:
-        print(
-            "Commonest errors:",
-            printable(", ".join(map("{true} as {predicted} ({n})".format_map, commonest))),
+        pairs = (f"{own['true']} as {own['predicted'] or 'no answer'} ({own['n']})" for own in commonest)
+        say(f"Commonest errors: {printable(', '.join(pairs))}")
+    if silent := result.get("no_voice"):
+        say(
+            f"No voice is heard in {len(silent)} recording(s), such as {printable(silent[0])}. They count as errors."
+        )
+    if result["failed"]:
+        say(f"{len(result['failed'])} recording(s) could not be used. They count as errors.")
+    if "equal_error_rate" in result:
+        say(
+            "Equal error rate {equal_error_rate:.2%}, of {true_claims} true and {false_claims} false claims. thmm "
+            "verify rejects {false_rejects:.2%} of the true and accepts {false_accepts:.2%} of the false.".format_map(
+                result
+            )
         )
     if result.get("folded"):
-        print("TIMIT's 61 phones were folded to 39 classes.")
+        say("TIMIT's 61 phones were folded to 39 classes.")

@@ -26,16 +26,25 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     def command(name: str, module: str, summary: str) -> Any:
         found = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         found.set_defaults(command=name, module=module)
-        if module in ("evaluate", "predict"):
+        if module not in ("demo", "train"):
             found.add_argument("model", type=Path, metavar="MODEL", help="a file that thmm train wrote")
         return found.add_argument
 
     command("demo", "demo", "identify nine speakers in data that comes with the package")
     _training(command("train", "train", "train a classifier on a folder of recordings"))
+    add = command("enroll", "enroll", "add classes to a model, without its old recordings")
+    add("corpus", type=Path, metavar="DIR", help="a folder of audio for each new class")
+    add("-o", "--output", type=Path, required=True, metavar="NEW", help="the model file to write")
+    add("--split", metavar="NAME", help="of a corpus that is divided (train)")
     _evaluation(command("eval", "evaluate", "measure a model's error rate on a folder of recordings"))
     add = command("predict", "predict", "label recordings, or the segments in them")
     _output(add)
     add("--recognize", action="store_true", help="find boundaries even where label files give them")
+    add("--open", action="store_true", help='answer "none of these" for a recording that fits no class')
+    add("--json", action="store_true", help="print the results as JSON")
+    add = command("verify", "verify", "check the claim that recordings are of one class")
+    add("label", metavar="LABEL", help="the class that is claimed")
+    add("files", type=Path, nargs="+", metavar="FILE", help="recordings, or folders of them")
     add("--json", action="store_true", help="print the results as JSON")
     _output(command("align", "predict", "find the times of the labels in each recording's transcript"))
     return parser.parse_args(argv)
@@ -62,6 +71,7 @@ def _training(add: Any) -> None:
 def _evaluation(add: Any) -> None:
     _corpus(add, "test")
     add("--recognize", action="store_true", help="find boundaries too, and count errors by edit distance")
+    add("--verify", action="store_true", help="let each recording claim each class: the equal error rate")
     add("--fold", choices=("timit", "none"), help="fold 61 phones to 39 (done if the labels are TIMIT's)")
     add("--json", action="store_true", help="print the results as JSON")
 

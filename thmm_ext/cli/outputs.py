@@ -1,16 +1,29 @@
-"""Where segments are written, so that no labels of the user's are lost."""
+"""Where models and segments are written, so that no recordings or labels of the user's are lost."""
 
 import os
 from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from thmm_ext.cli.console import check_writable, writing
 from thmm_ext.speech import Segment, write_ctm, write_textgrid
-from thmm_ext.speech.pairing import ALIGNED, PREDICTED
+from thmm_ext.speech.layouts import AUDIO_SUFFIXES
+from thmm_ext.speech.pairing import ALIGNED, PREDICTED, SUFFIXES
 
 _SUFFIXES = {"textgrid": ".TextGrid", "ctm": ".ctm"}
+
+
+def check_model_path(path: Path) -> None:
+    check_writable(path)
+    if path.exists() and path.suffix.lower() in {*AUDIO_SUFFIXES, *SUFFIXES}:
+        raise ValueError(f"{path}: this is a recording or a label file. Give the model another name.")
+
+
+class Labelling(NamedTuple):
+    segments: list[Segment]
+    confidences: list[float]
+    duration: float
 
 
 class Outputs:
@@ -50,17 +63,21 @@ class Outputs:
                 target.parent.mkdir(parents=True, exist_ok=True)
             check_writable(target)
 
-    def write(self, segments: list[list[Segment]], confidences: list[Any], durations: list[float]) -> None:
-        files = defaultdict(list)
-        for number, target in enumerate(self.targets):
-            files[target].append(number)
+    def write(self, results: dict[int, Labelling]) -> None:
+        """Write the recordings of these numbers. A file that would hold none of them is left alone."""
+        files: dict[Path, dict[str, Labelling]] = defaultdict(dict)
+        for number in sorted(results):
+            files[self.targets[number]][self.names[number]] = results[number]
         with writing():
-            for target, numbers in files.items():
+            for target, named in files.items():
                 if self.format == "textgrid":
-                    write_textgrid(target, {self.kind: segments[numbers[0]]}, durations[numbers[0]])
+                    [only] = named.values()
+                    write_textgrid(target, {self.kind: only.segments}, only.duration)
                     continue
-                scores = {self.names[i]: confidences[i] for i in numbers} if confidences else None
-                write_ctm(target, {self.names[i]: segments[i] for i in numbers}, scores, self.kind)
+                scores = (
+                    None if self.kind == ALIGNED else {name: own.confidences for name, own in named.items()}
+                )
+                write_ctm(target, {name: own.segments for name, own in named.items()}, scores, self.kind)
 
 
 def _names(paths: list[Path]) -> list[str]:

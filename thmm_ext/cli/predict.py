@@ -6,81 +6,106 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import thmm_ext as te
-from thmm_ext.cli.console import printable
-from thmm_ext.cli.outputs import Outputs
-from thmm_ext.cli.reading import check_bandwidth, read_frames, read_header, read_model
-from thmm_ext.speech import FrontEnd, Recording, Segment, Utterance, find_audio, gaps, read_sample_rate
+from thmm_ext.cli.console import printable, say
+from thmm_ext.cli.failures import Failures
+from thmm_ext.cli.outputs import Labelling, Outputs
+from thmm_ext.cli.reading import (
+    Read,
+    check_bandwidth,
+    find_recordings,
+    read_frames,
+    read_header,
+    read_model,
+    read_verifier,
+)
+from thmm_ext.speech import FrontEnd, Recording, Segment, Utterance, gaps, read_sample_rate
 from thmm_ext.speech.pairing import ALIGNED, PREDICTED, LabelIndex
 
 
 def run(options: Namespace) -> None:
-    front_end, segments = read_header(options.model)
-    roots = {}  # each recording, and the folder that was given for it
-    for given in options.files:
-        roots.update(dict.fromkeys(find_audio(given), given) if given.is_dir() else {given: None})
+    front_end, segments = read_header(options.model, "--open" if getattr(options, "open", False) else None)
+    roots = find_recordings(options.files, failures := Failures())
     check_bandwidth(front_end, list(roots))
-    if segments:
-        return _on_segments(options, front_end, roots)
+    (_on_segments if segments else _on_recordings)(options, front_end, roots, failures)
+    failures.check()
+
+
+def _on_recordings(
+    options: Namespace, front_end: FrontEnd, roots: dict[Path, Any], failures: Failures
+) -> None:
     if options.command == "align" or options.recognize or options.output or options.format or options.labels:
         raise ValueError(
             f"{options.model}: this model gives a whole recording one label, which thmm predict prints. To "
             "write or align segments, train one with --segments."
         )
-    store, classifier = read_frames(front_end, list(roots))[0], read_model(options.model).classifier
-    paths, results = iter(roots), []
-    for batch in store.batches(range(len(store))):
-        for row in classifier.predict_proba(batch):
-            label = classifier.classes_.tolist()[row.argmax()]
-            results.append({"file": str(next(paths)), "label": label, "probability": float(row.max())})
-    _show(options, results, "label")
+    read = read_frames(front_end, list(roots), failures)
+    classifier = read_verifier(options.model) if options.open else read_model(options.model).classifier
+    classes, stranger = classifier.classes_.tolist(), object()
+
+    def unlabelled(reason: str) -> dict[str, Any]:
+        return {"label": None, "probability": None, "reason": reason}
+
+    def answer(X: list[Any]) -> Iterator[dict[str, Any]]:
+        known = classifier.identify(X, stranger) if options.open else X
+        for row, own in zip(classifier.predict_proba(X), known, strict=True):
+            best = {"label": classes[row.argmax()], "probability": float(row.max())}
+            yield unlabelled("none of these") if own is stranger else best
+
+    answers = zip(roots, read.answers(answer, unlabelled("no voice")), strict=True)
+    _show(options, [{"file": str(path), **own} for path, own in answers if path not in failures], "label")
 
 
-def _on_segments(options: Namespace, front_end: FrontEnd, roots: dict[Path, Any]) -> None:
-    aligning, paths = options.command == "align", list(roots)
-    items: list[Path | Recording] = []
-    references = set()
-    for path, found, beside in _with_labels(options, roots):
-        references |= {file.resolve() for file in [*beside, *(labels.path for labels in found)]}
-        timed = [labels for labels in found if labels.segments]
-        if aligning and not found:
-            raise ValueError(
-                f"{path}: its transcript is missing. Put the labels in {path.stem}.txt or {path.stem}.lab "
-                "beside it, or give --labels."
-            )
-        chosen = (timed or found) if aligning else [] if options.recognize else timed
-        items.append(Recording(path, chosen[0]) if chosen else path)
-    outputs = Outputs(options, paths, references)
-    store, bounds = read_frames(front_end, paths if aligning else items)
-    classifier = read_model(options.model).classifier
-    segments, confidences = [], []
-    for numbers in store.batches(range(len(store))).groups:
-        own = [items[i] for i in numbers]
+def _on_segments(options: Namespace, front_end: FrontEnd, roots: dict[Path, Any], failures: Failures) -> None:
+    aligning = options.command == "align"
+    items, references = _with_labels(options, roots, failures)
+    if not (paths := list(items)):
+        return _show(options, [], "output")
+    outputs, recordings = Outputs(options, paths, references), list(items.values())
+    read = read_frames(front_end, paths if aligning else recordings, failures, segments=True)
+    classifier, results = read_model(options.model).classifier, {}
+    for numbers in read.groups():
+        numbers = [i for i in numbers if paths[i] not in failures]
         if aligning:
-            results = _aligned(classifier, store.take(numbers), own)
+            found = _aligned(classifier, read, numbers, recordings, failures)
         else:
-            results = _predicted(classifier, store.take(numbers), own, [bounds[i] for i in numbers])
-        for item, (labels, frames, scores) in zip(own, results, strict=True):
-            kept = [i for i, label in enumerate(labels) if label != gaps.GAP]
-            labels = gaps.without(labels)
-            frames = None if frames is None else frames[kept]
-            times = _own_times(item) if frames is None else front_end.to_seconds(frames).tolist()
-            segments.append([Segment(a, b, str(label)) for (a, b), label in zip(times, labels, strict=True)])
-            confidences += [] if scores is None else [scores[kept].tolist()]
-    outputs.write(
-        segments, confidences, [float(front_end.to_seconds(store.length(i))) for i in range(len(store))]
-    )
-    written = zip(paths, outputs.targets, segments, strict=True)
-    _show(options, [{"file": str(a), "output": str(b), "segments": c} for a, b, c in written], "output")
+            found = _predicted(classifier, read, numbers, recordings)
+        for i, (labels, bounds, confidences) in found.items():
+            kept, timeline = [k for k, label in enumerate(labels) if label != gaps.GAP], read.timelines[i]
+            if bounds is None:
+                times = _own_times(recordings[i])
+            else:
+                times = front_end.to_seconds(timeline.restored(bounds)[kept]).tolist()
+            segments = [Segment(a, b, str(labels[k])) for (a, b), k in zip(times, kept, strict=True)]
+            duration = float(front_end.to_seconds(len(timeline.kept)))
+            results[i] = Labelling(segments, [] if aligning else confidences[kept].tolist(), duration)
+    outputs.write(results)
+    rows = [
+        {"file": str(paths[i]), "output": str(outputs.targets[i]), "segments": results[i].segments}
+        for i in sorted(results)
+    ]
+    _show(options, rows, "output")
 
 
-def _with_labels(options: Namespace, roots: dict[Path, Any]) -> Iterator[tuple[Path, list[Any], list[Path]]]:
-    """Each recording, its labels up to the first that have times, and the label files beside it."""
-    ignored = (PREDICTED, ALIGNED) if options.command == "align" else (PREDICTED,)
+def _with_labels(
+    options: Namespace, roots: dict[Path, Any], failures: Failures
+) -> tuple[dict[Path, Path | Recording], set[Path]]:
+    """Each recording with any labels that the command uses, and the label files that must not be replaced."""
+    aligning = options.command == "align"
     indexes: dict[Any, LabelIndex] = {}
+    items: dict[Path, Path | Recording] = {}
+    references = set()
     for path, root in roots.items():
-        read_sample_rate(path)  # a wrong path is told of as such, not as a missing transcript
+        try:
+            read_sample_rate(path)  # a wrong path is told of as such, not as a missing transcript
+        except ValueError as error:
+            failures.add(path, error)
+            if not path.is_file():
+                continue
         if (key := (root or path.parent, root is not None)) not in indexes:
+            ignored = (PREDICTED, ALIGNED) if aligning else (PREDICTED,)
             indexes[key] = LabelIndex(key[0], options.labels, options.tier, key[1], ignored)
         found = []
         try:
@@ -89,28 +114,54 @@ def _with_labels(options: Namespace, roots: dict[Path, Any]) -> Iterator[tuple[P
                 if labels.segments:
                     break
         except ValueError as error:
-            if options.command == "align":
-                raise
-            if not options.recognize:
-                raise ValueError(f"{error} Or add --recognize, which needs no labels.") from None
-        yield path, found, indexes[key].beside(path)
+            if aligning or not options.recognize:
+                failures.add(
+                    path, error if aligning else f"{error} Or add --recognize, which needs no labels."
+                )
+        references |= {file.resolve() for file in [*indexes[key].beside(path), *(own.path for own in found)]}
+        if aligning and not found:
+            failures.add(
+                path,
+                f"{path}: its transcript is missing. Put the labels in {path.stem}.txt or {path.stem}.lab "
+                "beside it, or give --labels.",
+            )
+        timed = [labels for labels in found if labels.segments]
+        chosen = (timed or found) if aligning else [] if options.recognize else timed
+        if path not in failures:
+            items[path] = Recording(path, chosen[0]) if chosen else path
+    return items, references
 
 
-def _aligned(classifier: Any, frames: list[Any], items: list[Any]) -> list[tuple[Any, Any, Any]]:
-    names = [f"{item.audio} with {item.labels.path}" for item in items]
-    transcripts = [item.labels.transcript for item in items]
-    found = te.Decoder(classifier).align(frames, transcripts, names, gaps.pause_of(classifier))
-    return [(one.labels, one.bounds, None) for one in found]
+def _aligned(
+    classifier: Any, read: Read, numbers: list[int], items: list[Any], failures: Failures
+) -> dict[int, Any]:
+    """The labels and bounds of each recording that can be aligned."""
+    from thmm_ext.inference.threads import parallel_map
+
+    decoder, pause = te.Decoder(classifier), gaps.pause_of(classifier)
+
+    def one(i: int) -> Any:
+        (path, labels), frames = items[i], read.take([i])
+        if not len(frames[0]):
+            return failures.add(path, f"{path}: no voice is heard in it, so there is nothing to align.")
+        try:
+            [found] = decoder.align(frames, [labels.transcript], [f"{path} with {labels.path}"], pause)
+        except ValueError as error:
+            return failures.add(path, error)
+        return found.labels, found.bounds, None
+
+    return {i: found for i, found in zip(numbers, parallel_map(one, numbers), strict=True) if found}
 
 
-def _predicted(classifier: Any, frames: list[Any], items: list[Any], bounds: list[Any]) -> list[Any]:
+def _predicted(classifier: Any, read: Read, numbers: list[int], items: list[Any]) -> dict[int, Any]:
     """The labels, any new bounds and the confidences of each recording."""
-    results: list[Any] = [None] * len(items)
-    if bare := [i for i, own in enumerate(bounds) if own is None]:
+    frames = dict(zip(numbers, read.take(numbers), strict=True))
+    results: dict[int, Any] = dict.fromkeys(numbers, ([], np.empty((0, 2), np.int64), np.empty(0)))
+    if bare := [i for i in numbers if read.bounds[i] is None and len(frames[i])]:
         for i, found in zip(bare, te.Decoder(classifier).decode([frames[i] for i in bare]), strict=True):
             results[i] = found.labels, found.bounds, found.confidences
-    if cut := [i for i, own in enumerate(bounds) if own is not None]:
-        given = [Utterance(frames[i], bounds[i], items[i].labels.transcript) for i in cut]
+    if cut := [i for i in numbers if read.bounds[i] is not None]:
+        given = [Utterance(frames[i], read.bounds[i], items[i].labels.transcript) for i in cut]
         scores = gaps.acoustic_scores(classifier, given)
         column = {label: k for k, label in enumerate(classifier.classes_.tolist())}
         for i, labels, rows in zip(
@@ -131,6 +182,7 @@ def _own_times(recording: Any) -> list[tuple[float, float]]:
 
 def _show(options: Namespace, results: list[dict[str, Any]], column: str) -> None:
     if getattr(options, "json", False):
-        print(json.dumps(results, default=str))
-    else:
-        print("\n".join(f"{printable(row['file'])}\t{printable(row[column])}" for row in results))
+        return say(json.dumps(results, default=str))
+    for row in results:
+        shown = f"({row['reason']})" if "reason" in row else printable(row[column])
+        say(f"{printable(row['file'])}\t{shown}")

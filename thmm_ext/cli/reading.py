@@ -9,17 +9,22 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
-from tqdm import tqdm
+import numpy as np
 
+from thmm_ext._progress import Step, progress
+from thmm_ext.cli.failures import Failures
 from thmm_ext.interop import saving_file
-from thmm_ext.speech import FrontEnd, Recording, choose_sample_rate, load_utterance, splits
+from thmm_ext.speech import FrontEnd, Recording, choose_sample_rate, find_audio, splits
 from thmm_ext.speech.features import map_in_threads
+from thmm_ext.speech.pauses import Timeline, shortened
 from thmm_ext.speech.store import FrameStore
-from thmm_ext.speech.trained import AudioClassifier
+from thmm_ext.speech.trained import AudioClassifier, where_heard
 
 FILES_AT_ONCE = 64
 
@@ -33,26 +38,55 @@ def split_of(corpus: Path, usual: str, named: str | None = None) -> str | None:
     return usual if present and len(found) > 1 else None
 
 
-def read_header(path: Path) -> tuple[FrontEnd, bool]:
-    """A model's front end and whether it labels segments, without the wait for torch."""
+def find_recordings(given: Sequence[Path], failures: Failures) -> dict[Path, Path | None]:
+    """Each recording, and the folder that was given for it."""
+    roots: dict[Path, Path | None] = {}
+    for path in given:
+        try:
+            roots.update(dict.fromkeys(find_audio(path), path) if path.is_dir() else {path: None})
+        except ValueError as error:
+            failures.add(path, error)
+    return roots
+
+
+def read_header(path: Path, whole: str | None = None) -> tuple[FrontEnd, bool]:
+    """A model's front end and whether it labels segments, without the wait for torch.
+
+    `whole` names something asked for that only a model of whole recordings can do.
+    """
     if (header := saving_file.read(path)[0].get("audio")) is None:
         raise ValueError(
             f"{path}: this model has no feature settings, so it cannot read audio. Use one from thmm train, "
             "or save speech.AudioClassifier(front_end, classifier)."
         )
     try:
-        return FrontEnd(**header["front_end"]), bool(header["segments"])
+        front_end, segments = (
+            FrontEnd(**FrontEnd.FORMER_SETTINGS | header["front_end"]),
+            bool(header["segments"]),
+        )
     except (TypeError, KeyError, ValueError):
         raise saving_file.damaged(path, "its feature settings are not valid") from None
+    if segments and whole:
+        raise ValueError(f"{path}: this model labels segments. For {whole}, train one without --segments.")
+    return front_end, segments
 
 
 def read_model(path: Path) -> AudioClassifier:
     return import_module("thmm_ext.interop.saving").load(path)
 
 
+def read_verifier(path: Path) -> Any:
+    classifier = read_model(path).classifier
+    if getattr(classifier, "strangers_", None) is None:
+        raise ValueError(
+            f"{path}: this model was saved without what it takes to know a stranger. Train it again."
+        )
+    return classifier
+
+
 def check_bandwidth(front_end: FrontEnd, paths: Sequence[Path]) -> None:
     """Resampling cannot restore the frequencies that a model has learnt to expect."""
-    rate = choose_sample_rate(paths[:: 1 + len(paths) // 8])
+    rate = sample_rate_of(paths[:: 1 + len(paths) // 8])
     if rate < min(front_end.sample_rate, 16_000):
         warnings.warn(
             f"The model was trained at {front_end.sample_rate} Hz, but recordings here have only {rate} Hz, "
@@ -61,20 +95,70 @@ def check_bandwidth(front_end: FrontEnd, paths: Sequence[Path]) -> None:
         )
 
 
-def read_frames(front_end: FrontEnd, items: Sequence[Path | Recording]) -> tuple[FrameStore, list[Any]]:
-    """Each item's frames and, if it is a recording with timed labels, its segments' bounds."""
+def sample_rate_of(paths: Sequence[Path], classes: Sequence[str] | None = None) -> int:
+    try:
+        return choose_sample_rate(paths, classes)
+    except ValueError:  # none of them can be read, and reading will name each
+        return 16_000
 
-    def read(item: Path | Recording) -> tuple[Any, Any]:
-        if isinstance(item, Path):
-            return front_end(item), None
-        return load_utterance(item, front_end)[:2] if item.labels.segments else read(item.audio)
 
-    store, bounds = FrameStore(front_end.n_features), []
-    results = _all(read, items)
-    for frames, own in tqdm(results, "features", len(items), leave=False, delay=1, disable=None):
-        store.append(frames)
-        bounds.append(own)
-    return store, bounds
+@dataclass
+class Read:
+    """Recordings by number. One that failed, or in which nothing is heard, has no frames."""
+
+    store: FrameStore
+    steady: list[bool] = field(default_factory=list)  # whether each is one steady sound
+    bounds: list[Any] = field(default_factory=list)  # of each one's timed labels, or None
+    timelines: list[Any] = field(default_factory=list)  # for a model of segments
+
+    def take(self, numbers: Sequence[int]) -> list[Any]:
+        return self.store.take(numbers)
+
+    def audible(self) -> list[bool]:
+        return [self.store.length(number) > 0 for number in range(len(self.store))]
+
+    def groups(self) -> Iterator[list[int]]:
+        """All the numbers, as many at a time as are worth scoring together."""
+        with Step("recordings", len(self.store)) as step:
+            for numbers in self.store.batches(range(len(self.store))).groups:
+                yield numbers
+                step.update(len(numbers))
+
+    def answers(self, answer: Callable[[list[Any]], Any], silence: Any) -> list[Any]:
+        """`answer` for each recording that has frames, and `silence` for the others."""
+        return [one for numbers in self.groups() for one in where_heard(self.take(numbers), answer, silence)]
+
+
+def read_one(
+    front_end: FrontEnd, segments: bool, item: Path | Recording
+) -> tuple[Any, bool, Any, Timeline | None] | str:
+    """What `Read` holds of a recording, or why it cannot be used."""
+    path, labels = item if isinstance(item, Recording) else (item, None)
+    try:
+        if not segments:
+            analysis = front_end.analyze(path)
+            return analysis.audible, analysis.activity.steady, None, None
+        found = shortened(path, front_end, labels if labels is not None and labels.segments else None)
+        return found.frames, found.steady, found.bounds, found.timeline
+    except ValueError as error:
+        return str(error)
+
+
+def read_frames(
+    front_end: FrontEnd, items: Sequence[Path | Recording], failures: Failures, segments: bool = False
+) -> Read:
+    read, results = (
+        Read(FrameStore(front_end.n_features)),
+        _all(partial(read_one, front_end, segments), items),
+    )
+    for result, item in zip(progress(results, "reading", len(items)), items, strict=True):
+        if isinstance(result, str):
+            failures.add(item.audio if isinstance(item, Recording) else item, result)
+            result = np.empty((0, front_end.n_features)), False, None, None
+        read.store.append(result[0])
+        for column, value in zip((read.steady, read.bounds, read.timelines), result[1:], strict=True):
+            column.append(value)
+    return read
 
 
 def _all(read: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:

@@ -3,7 +3,10 @@
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from thmm_ext.classify.evaluation import edit_errors, error_rate, mcnemar
+from thmm_ext.classify.verification import equal_error_rate_of
 from thmm_ext.cli.console import print_table, printable
 
 
@@ -22,6 +25,18 @@ def edit_rates(truths: list[list[Any]], guesses: list[list[Any]]) -> dict[str, A
     found = edit_errors(truths, guesses)._asdict()
     errors = found["substitutions"] + found["deletions"] + found["insertions"]
     return {"error_rate": found.pop("rate"), "n": found.pop("n"), "errors": errors, **found}
+
+
+def claim_rates(scores: Any, truths: list[str], classes: list[str]) -> dict[str, Any]:
+    """Of (recordings, classes) log-likelihood ratios, each for the claim that a recording is of a class."""
+    true = np.array(truths)[:, None] == np.array(classes)
+    return {
+        "equal_error_rate": equal_error_rate_of(scores, truths, np.array(classes)),
+        "false_rejects": float(np.mean(scores[true] <= 0)),
+        "false_accepts": float(np.mean(scores[~true] > 0)),
+        "true_claims": int(true.sum()),
+        "false_claims": int((~true).sum()),
+    }
 
 
 def confusions(truths: list[Any], guesses: list[Any]) -> list[dict[str, Any]]:

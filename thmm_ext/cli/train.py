@@ -2,8 +2,9 @@
 
 import warnings
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,20 +13,12 @@ import numpy as np
 
 import thmm_ext as te
 from thmm_ext.cli import recipes
-from thmm_ext.cli.console import check_writable, printable, writing
-from thmm_ext.cli.reading import read_frames, split_of
-from thmm_ext.speech import (
-    FrontEnd,
-    Recording,
-    Utterance,
-    choose_sample_rate,
-    class_corpus,
-    gaps,
-    segment_corpus,
-    splits,
-)
-from thmm_ext.speech.layouts import AUDIO_SUFFIXES
-from thmm_ext.speech.pairing import SUFFIXES
+from thmm_ext.cli.console import printable, say, writing
+from thmm_ext.cli.failures import Failures
+from thmm_ext.cli.outputs import check_model_path
+from thmm_ext.cli.reading import read_frames, read_one, sample_rate_of, split_of
+from thmm_ext.cli.training_set import audible_by_class, has_steady_sounds, read_for_training, warn_of_silence
+from thmm_ext.speech import FrontEnd, Recording, Utterance, class_corpus, gaps, segment_corpus, splits
 from thmm_ext.speech.store import FrameStore
 from thmm_ext.speech.trained import AudioClassifier
 
@@ -34,11 +27,7 @@ COPIES = 8  # training in memory holds up to about this many copies of the featu
 
 def run(options: Namespace) -> None:
     _settle(options)
-    check_writable(options.output)
-    if options.output.exists() and options.output.suffix.lower() in {*AUDIO_SUFFIXES, *SUFFIXES}:
-        raise ValueError(
-            f"{options.output}: this is a recording or a label file. Give the model another name."
-        )
+    check_model_path(options.output)
     split = split_of(options.corpus, "train", options.split)
     dev = None if options.dev is None else (options.dev, split_of(options.dev, "dev"))
     if dev is None and split == "train" and "dev" in splits(options.corpus):
@@ -47,12 +36,14 @@ def run(options: Namespace) -> None:
     with writing():
         te.save(model, options.output)
     name, saved = ",".join(options.model), printable(options.output)
-    print(
+    say(
         f"Trained {name} for {len(gaps.without(model.classifier.classes_))} classes on {n} recordings at "
         f"{model.front_end.sample_rate} Hz. Saved {saved}."
     )
     if len(weights := getattr(model.classifier, "weights_", {})) > 1:
-        print("Weights:", ", ".join(f"{name} {weight:.3g}" for name, weight in weights.items()))
+        say("Weights: " + ", ".join(f"{name} {weight:.3g}" for name, weight in weights.items()))
+    if model.front_end.steady_sounds:
+        say("Many of the recordings are steady sounds, so this model does not take such sounds for silence.")
 
 
 def _settle(options: Namespace) -> None:
@@ -87,10 +78,7 @@ def _on_recordings(options: Namespace, split: str | None, dev: Any) -> tuple[Aud
         if "class folders" not in str(error):
             raise
         raise ValueError(f"{error} Or, if they have label files, add --segments.") from None
-    members = defaultdict(list)
-    for number, label in enumerate(labels):
-        members[label].append(number)
-    if len(members) < 2:
+    if len(set(labels)) < 2:
         raise ValueError(
             f"{options.corpus}: there is only the class {labels[0]!r}. Give a folder with one folder a class "
             "or, if the recordings have label files, add --segments."
@@ -102,53 +90,95 @@ def _on_recordings(options: Namespace, split: str | None, dev: Any) -> tuple[Aud
             )
         dev = None
     dev_paths, dev_labels = ([], []) if dev is None else class_corpus(*dev)
+    failures, known = Failures(), set(labels)
     for path, label in zip(dev_paths, dev_labels, strict=True):
-        if label not in members:
-            raise ValueError(
-                f"{path}: the class {label!r} has no training recordings. Add some, or leave it out."
+        if label not in known:
+            failures.add(
+                path, f"{path}: the class {label!r} has no training recordings. Add some, or leave it out."
             )
-    front_end = recipes.front_end(options, choose_sample_rate(paths, labels))
+    front_end, classifier = (
+        recipes.front_end(options, sample_rate_of(paths, labels)),
+        recipes.classifier(options),
+    )
     if options.scheduler:
-        classifier, n = _on_workers(options, front_end, paths, members), len(paths)
-        held = read_frames(front_end, dev_paths)[0]
+        front_end, audible = _survey_on_workers(options.scheduler, front_end, paths, labels, failures)
+        read, first = read_frames(front_end, dev_paths, failures), 0
     else:
-        store, held = read_frames(front_end, paths)[0], read_frames(front_end, dev_paths)[0]
-        classifier, n = recipes.classifier(options), len(paths)
-        if store.spilled and hasattr(classifier, "fit_batches"):
-            classifier.fit_batches({label: store.batches(own) for label, own in members.items()})
-        else:
-            kept = sorted(chain(*_as_many_as_fit(store, list(members.values()), options.seed)))
-            pair = (
-                {"dev": (held.take(range(len(held))), dev_labels)} if dev and len(options.model) > 1 else {}
-            )
-            classifier.fit(store.take(kept), [labels[number] for number in kept], **pair)
-            n = len(kept)
-    if dev is not None and len(options.model) == 1:
-        classifier.calibrate(held.batches(range(len(held))), dev_labels)
+        (front_end, read), first = (
+            read_for_training(front_end, paths + dev_paths, labels, failures),
+            len(paths),
+        )
+        audible = read.audible()
+    members, store = audible_by_class(paths, labels, audible, failures), read.store
+    held = [number for number in range(first, len(store)) if store.length(number)]
+    dev_labels, n = [dev_labels[number - first] for number in held], sum(map(len, members.values()))
+    # A named model needs a background to verify; the default has its own.
+    extra: dict[str, Any] = {} if options.model == ["auto"] else {"background": True}
+    if options.scheduler:
+        _fit_on_workers(classifier, options.scheduler, front_end, paths, members)
+    elif store.spilled and hasattr(classifier, "fit_batches"):
+        classifier.fit_batches({label: store.batches(own) for label, own in members.items()}, **extra)
+    else:
+        kept = sorted(chain(*_as_many_as_fit(store, list(members.values()), options.seed)))
+        if held and len(options.model) > 1:
+            extra["dev"] = store.take(held), dev_labels
+        classifier.fit(store.take(kept), [labels[number] for number in kept], **extra)
+        n = len(kept)
+    if held and len(options.model) == 1:
+        classifier.calibrate(store.batches(held), dev_labels).fit_threshold(store.batches(held), dev_labels)
     return AudioClassifier(front_end, classifier), n
 
 
-def _on_workers(options: Namespace, front_end: FrontEnd, paths: list[Path], members: dict[str, Any]) -> Any:
+def _survey_on_workers(
+    address: str, front_end: FrontEnd, paths: list[Path], labels: list[str], failures: Failures
+) -> tuple[FrontEnd, list[bool]]:
+    """The front end as the corpus needs it, and whether anything is heard in each recording."""
+    from thmm_ext.interop.dask import map_on_scheduler
+
+    front_end = replace(front_end, steady_sounds=False)
+    found = map_on_scheduler(address, [path.absolute() for path in paths], partial(_survey, front_end))
+    for path, result in zip(paths, found, strict=True):
+        if isinstance(result, str):
+            failures.add(path, result)
+    failures.check()
+    if has_steady_sounds([steady for _, steady in found], labels):
+        return replace(front_end, steady_sounds=True), [voice or steady for voice, steady in found]
+    return front_end, [voice for voice, _ in found]
+
+
+def _survey(front_end: FrontEnd, path: Path) -> Any:
+    result = read_one(front_end, False, path)
+    return result if isinstance(result, str) else (len(result[0]) > 0, result[1])
+
+
+def _fit_on_workers(
+    classifier: Any, address: str, front_end: FrontEnd, paths: list[Path], members: dict[str, Any]
+) -> None:
     from thmm_ext.interop.dask import on_scheduler
 
-    with on_scheduler(options.scheduler, [path.absolute() for path in paths], front_end) as workers:
-        return recipes.classifier(options).fit_batches(
-            {label: workers.take(own) for label, own in members.items()}
-        )
+    with on_scheduler(address, [path.absolute() for path in paths], front_end) as workers:
+        classifier.fit_batches({label: workers.take(own) for label, own in members.items()}, background=True)
 
 
 def _on_segments(options: Namespace, split: str | None, dev: Any) -> tuple[AudioClassifier, int]:
-    where = {"labels": options.labels, "tier": options.tier, "need_times": False}
+    failures = Failures()
+    where = {"labels": options.labels, "tier": options.tier, "need_times": False, "on_error": failures.add}
     corpus = segment_corpus(options.corpus, split, **where)
     recordings = corpus + ([] if dev is None else segment_corpus(*dev, **where))
-    front_end = recipes.front_end(options, choose_sample_rate([recording.audio for recording in corpus]))
-    store, bounds = read_frames(front_end, recordings)
+    front_end = recipes.front_end(options, sample_rate_of([recording.audio for recording in corpus]))
+    front_end, read = read_for_training(front_end, recordings, [0] * len(corpus), failures, segments=True)
+    store, bounds, audible = read.store, read.bounds, read.audible()
 
-    training, development = range(len(corpus)), range(len(corpus), len(recordings))
-    known = {label for recording in corpus for label in recording.labels.transcript}
-    for number, recording in enumerate(recordings):
-        if bounds[number] is None:
-            _check_transcript(recording, store.length(number), known)
+    training = [i for i in range(len(corpus)) if audible[i]]
+    development = [i for i in range(len(corpus), len(recordings)) if audible[i]]
+    known = {label for i in training for label in corpus[i].labels.transcript}
+    for i in training + development:
+        if bounds[i] is None and (cause := _misfit(recordings[i], store.length(i), known)):
+            failures.add(recordings[i].audio, cause)
+    failures.check()
+    if not training:
+        raise ValueError(f"{options.corpus}: no voice is heard in any recording. Check the audio.")
+    warn_of_silence([one.audio for one, heard in zip(recordings, audible, strict=True) if not heard])
     pauses = not options.paper and gaps.worth_learning((bounds[i], store.length(i)) for i in training)
 
     def examples(numbers: Sequence[int]) -> tuple[list[Any], list[list[str]], list[Path]]:
@@ -162,7 +192,7 @@ def _on_segments(options: Namespace, split: str | None, dev: Any) -> tuple[Audio
 
     auto = options.model == ["auto"]
     kept, held = _as_many_as_fit(store, [training, development], options.seed, warn=auto)
-    if len(kept) < len(corpus):  # a rare label must not be lost with the recordings that are left out
+    if len(kept) < len(training):  # a rare label must not be lost with the recordings that are left out
         missing = known.difference(*(corpus[i].labels.transcript for i in kept))
         for i in training:
             if not missing.isdisjoint(own := corpus[i].labels.transcript):
@@ -173,25 +203,27 @@ def _on_segments(options: Namespace, split: str | None, dev: Any) -> tuple[Audio
         kept = sorted({*kept, *islice(gapped, 1)})
     X, y, names = examples(kept)
     classifier = recipes.classifier(options).fit(X, y, examples(held)[:2] if held else None, names)
-    if len(kept) < len(corpus) and not auto:
+    if len(kept) < len(training) and not auto:
         from thmm_ext.classify.segment_batches import refit_in_batches
 
         refit_in_batches(classifier, lambda: map(examples, store.batches(training).groups))
-    return AudioClassifier(front_end, classifier), len(kept if auto else corpus)
+    return AudioClassifier(front_end, classifier), len(kept if auto else training)
 
 
-def _check_transcript(recording: Recording, n_frames: int, known: set[str]) -> None:
+def _misfit(recording: Recording, n_frames: int, known: set[str]) -> str | None:
+    """Why a transcript without times cannot be aligned."""
     place, transcript = f"{recording.audio} with {recording.labels.path}", recording.labels.transcript
     if len(transcript) > n_frames:
-        raise ValueError(
+        return (
             f"{place}: the transcript is too long for the recording, with {len(transcript)} labels for "
             f"{n_frames} frames. Check that the two belong together."
         )
     if known.isdisjoint(transcript):
-        raise ValueError(
+        return (
             f"{place}: training has none of this transcript's labels, such as {transcript[0]!r}. Write them "
             "as the training labels are written."
         )
+    return None
 
 
 def _as_many_as_fit(

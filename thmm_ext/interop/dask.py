@@ -116,6 +116,18 @@ def on_scheduler(address: str, paths: Sequence[Any], features: Callable[[Any], A
 
     The workers must be able to read the paths, and have thmm_ext installed.
     """
+    with _connected(address) as client:
+        yield OnWorkers(_bag(paths, client).map(features), client=client)
+
+
+def map_on_scheduler(address: str, paths: Sequence[Any], function: Callable[[Any], Result]) -> list[Result]:
+    """`function(path)` of each path, computed by the workers of the scheduler at `address`."""
+    with _connected(address) as client:
+        return _bag(paths, client).map(function).compute(scheduler=client)
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -129,9 +141,12 @@ def on_scheduler(address: str, paths: Sequence[Any], features: Callable[[Any], A
             raise ValueError(
                 f"The scheduler at {address!r} has no workers. Start one with `dask worker`."
             ) from error
-        size = min(FILES_A_PARTITION, max(-(-len(paths) // (2 * sum(client.nthreads().values()))), 1))
-        bag = require("dask.bag", "dask").from_sequence(paths, partition_size=size)
-        yield OnWorkers(bag.map(features), client=client)
+        yield client
+
+
+def _bag(paths: Sequence[Any], client: Any) -> Any:
+    size = min(FILES_A_PARTITION, max(-(-len(paths) // (2 * sum(client.nthreads().values()))), 1))
+    return require("dask.bag", "dask").from_sequence(paths, partition_size=size)
 
 
 def _default_client() -> Any:

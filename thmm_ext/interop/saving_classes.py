@@ -75,6 +75,8 @@ def blank(cls: type) -> Any:
 def restore(value: Any, state: dict[str, Any]) -> None:
     if isinstance(value, NormalStack):
         del vars(value)["_modules"]  # having none is what keeps it stacked
+    if name_of(type(value)) == "thmm_ext.speech.features:FrontEnd":
+        state = state | (value.FORMER_SETTINGS | state)
     vars(value).update(state)
     if isinstance(value, torch.nn.RNNBase):
         torch.nn.RNNBase._init_flat_weights(value)

@@ -23,6 +23,7 @@ MAX_RATE = 768_000
 MAX_AMPLITUDE = 2.0**32
 
 _BLOCK = 1 << 16
+_MIRRORED = -0.5  # a correlation between channels
 _OPTIONS = {
     # Playlists (HLS, concat) are formats too: leaving them out keeps FFmpeg to the one file it was given.
     "format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,nistsphere,aiff,au,caf,matroska",
@@ -52,11 +53,11 @@ def read_audio(path: StrPath, sample_rate: int | None = None) -> Audio:
         buffer = bytearray()  # grows in place, where joining a list of blocks would double the memory
         seconds = 0.0
         for rate, blocks in groupby(_decode(stream), key=lambda block: block.rate):
-            resampler = av.AudioResampler("flt", "mono", sample_rate)
+            resampler, mix = av.AudioResampler("flt", "mono", sample_rate), _Mixer()
             for block in blocks:
                 seconds += block.samples / rate
                 _check_length(path, seconds)
-                mono = _mix(block)
+                mono = mix(block)
                 check_amplitude(mono, path)
                 if rate == sample_rate:
                     buffer += mono.data
@@ -82,13 +83,17 @@ def choose_sample_rate(paths: Sequence[StrPath], classes: Sequence[Hashable] | N
     for path, name in zip(paths, [None] * len(paths) if classes is None else classes, strict=True):
         groups[name].append(path)
     quota = max(3, 60 // len(groups))
-    rates = [
-        [
-            read_sample_rate(group[i])
-            for i in np.linspace(0, len(group) - 1, min(quota, len(group)), dtype=int)
-        ]
-        for group in groups.values()
-    ]
+    rates, errors = [], []
+    for group in groups.values():
+        own = []
+        for i in np.linspace(0, len(group) - 1, min(quota, len(group)), dtype=int):
+            try:
+                own.append(read_sample_rate(group[i]))
+            except ValueError as error:  # whoever reads the file will say so
+                errors.append(error)
+        rates += [own] if own else []
+    if not rates:
+        raise errors[0]
     pooled = sorted(rate for group in rates for rate in group)
     common = pooled[max(1, len(pooled) // 10) if len(pooled) > 2 else 0]
     # Below telephone bandwidth too much of speech is lost to be worth matching.
@@ -176,14 +181,30 @@ def _frames(stream: Any) -> Iterator[Any]:
                 raise
 
 
-def _mix(block: Any) -> Samples:
-    """Average the channels. FFmpeg's own downmix changes the level and needs to know the speaker layout."""
-    n_channels = block.layout.nb_channels
-    if block.format.is_planar and n_channels > 1:
-        (block,) = require("av", "speech").AudioResampler(block.format.packed).resample(block)
-    samples = to_float(block.to_ndarray()).reshape(-1, n_channels)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return samples[:, 0] if n_channels == 1 else np.einsum("nc->n", samples) / np.float32(n_channels)
+class _Mixer:
+    """Averages the channels. FFmpeg's own downmix changes the level and needs to know the speaker layout.
+
+    A channel that mirrors the first loud one, as after a miswired cable, is turned over so as not to cancel it.
+    """
+
+    def __init__(self) -> None:
+        self.covariances: dict[int, Any] = defaultdict(float)  # so far, by the number of channels
+
+    def __call__(self, block: Any) -> Samples:
+        n_channels = block.layout.nb_channels
+        if block.format.is_planar and n_channels > 1:
+            (block,) = require("av", "speech").AudioResampler(block.format.packed).resample(block)
+        samples = to_float(block.to_ndarray()).reshape(-1, n_channels)
+        if n_channels == 1:
+            return samples[:, 0]
+        with np.errstate(over="ignore", invalid="ignore"):
+            channels = np.ascontiguousarray(samples.T)
+            centred = channels - channels.mean(axis=1, keepdims=True)
+            self.covariances[n_channels] += np.einsum("an,bn->ab", centred, centred).astype(np.float64)
+            powers = np.diag(covariances := self.covariances[n_channels])
+            first = np.argmax(powers >= powers.max() / 4)
+            signs = np.where(covariances[first] < _MIRRORED * np.sqrt(powers[first] * powers), -1, 1)
+            return np.einsum("c,cn->n", signs.astype(np.float32), channels) / np.float32(n_channels)
 
 
 def _as_bytes(frames: list[Any]) -> bytes:

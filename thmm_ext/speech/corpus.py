@@ -1,15 +1,16 @@
 """Corpora of labelled recordings, and the step from times in seconds to frames."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thmm_ext.speech.audio import StrPath, read_audio
-from thmm_ext.speech.features import Frames, FrontEnd, map_in_threads
+from thmm_ext.speech.features import Analysis, Frames, FrontEnd, map_in_threads
 from thmm_ext.speech.layouts import recordings
 from thmm_ext.speech.pairing import LabelIndex
 from thmm_ext.speech.segments import Labels, fault
@@ -37,14 +38,16 @@ def segment_corpus(
     labels: StrPath | None = None,
     tier: str | int | None = None,
     need_times: bool = True,
+    on_error: Callable[[Path, ValueError], None] | None = None,
 ) -> list[Recording]:
     """List the recordings under `root`, or in one split of it, each with its labels.
 
     `labels` is an MLF, a CTM or a folder of label files, where the corpus has none of its own or several.
-    `need_times=False` also accepts transcripts that have no times.
+    `need_times=False` also accepts transcripts that have no times. With `on_error`, a recording whose labels
+    cannot be used is passed to it with the error, and left out.
     """
     _, paths = recordings(root, split)
-    found = pair_labels(root, paths, labels=labels, tier=tier, need_times=need_times)
+    found = pair_labels(root, paths, labels=labels, tier=tier, need_times=need_times, on_error=on_error)
     if skipped := sum(recording.labels.skipped for recording in found):
         first = next(recording.labels.path for recording in found if recording.labels.skipped)
         warnings.warn(f"Skipped {skipped} zero-length segment(s), the first in {first}.", stacklevel=2)
@@ -58,26 +61,43 @@ def pair_labels(
     labels: StrPath | None = None,
     tier: str | int | None = None,
     need_times: bool = True,
+    on_error: Callable[[Path, ValueError], None] | None = None,
 ) -> list[Recording]:
     """Find the labels of some of the recordings under `root`, as `segment_corpus` does for all."""
     index = LabelIndex(Path(root), None if labels is None else Path(labels), tier)
     found = []
     owners: dict[tuple[Path, int], Path] = {}
     for audio in paths:
-        chosen = _choose(audio, index.candidates(audio), need_times).check()
-        owner = owners.setdefault((chosen.path, chosen.lines[0]), audio)
-        if owner != audio:
-            cause = f"these labels fit the names of both {owner} and {audio}"
-            raise fault(chosen.path, chosen.lines[0], f"{cause}. Give each recording labels of its own.")
-        found.append(Recording(audio, chosen))
+        try:
+            chosen = _choose(audio, index.candidates(audio), need_times).check()
+            owner = owners.setdefault((chosen.path, chosen.lines[0]), audio)
+            if owner != audio:
+                cause = f"these labels fit the names of both {owner} and {audio}"
+                raise fault(chosen.path, chosen.lines[0], f"{cause}. Give each recording labels of its own.")
+        except ValueError as error:
+            if on_error is None:
+                raise
+            on_error(audio, error)
+        else:
+            found.append(Recording(audio, chosen))
     return found
 
 
 def load_utterance(recording: Recording, front_end: FrontEnd) -> Utterance:
-    """Compute a recording's frames, and which of them belong to each of its segments."""
-    samples = read_audio(recording.audio, front_end.sample_rate).samples
-    frames = front_end(samples, recording.audio)
-    labels = _require_times(recording.labels).check(len(samples) / front_end.sample_rate)
+    """Compute a recording's frames, and which of them belong to each of its segments. No frame is dropped."""
+    analysis, bounds = analyze_in_time(recording.audio, front_end, recording.labels)
+    return Utterance(analysis.frames, bounds, recording.labels.transcript)
+
+
+def analyze_in_time(audio: Path, front_end: FrontEnd, labels: Labels | None) -> tuple[Analysis, Any]:
+    """An analysis with a frame for every hop, and the bounds in it of any labels' segments."""
+    if front_end.silence == "drop":
+        front_end = replace(front_end, silence="ignore")
+    samples = read_audio(audio, front_end.sample_rate).samples
+    analysis = front_end.analyze(samples, audio)
+    if labels is None:
+        return analysis, None
+    frames, labels = analysis.frames, _require_times(labels).check(len(samples) / front_end.sample_rate)
     times = np.array([segment[:2] for segment in labels.segments])
     if len(times) > len(frames) or np.diff(times).mean() < front_end.hop / 4:
         cause = (
@@ -86,7 +106,7 @@ def load_utterance(recording: Recording, front_end: FrontEnd) -> Utterance:
         raise fault(
             labels.path, labels.lines[0], f"{cause}. Check the units: .lab counts 100 ns, .phn samples."
         )
-    return Utterance(frames, _spread(front_end.to_frames(times), len(frames)), labels.transcript)
+    return analysis, _spread(front_end.to_frames(times), len(frames))
 
 
 def load_utterances(

@@ -1,32 +1,35 @@
-"""Mel cepstra with energy and deltas: Kaldi's MFCCs, computed for a block of frames at a time."""
+"""Mel cepstra with energy and deltas: Kaldi's MFCCs, less any silence."""
 
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
 from numbers import Integral, Real
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
-from scipy import fft, sparse
 
-from thmm_ext._extras import require
+from thmm_ext._cepstra import N_BANDS, Frames, to_cepstra
+from thmm_ext.speech.activity import Activity, Mask, detect
 from thmm_ext.speech.audio import MAX_RATE, Samples, StrPath, check_amplitude, read_audio, to_float
+from thmm_ext.speech.spectra import Framing, mel_spectra
 
-Frames = NDArray[np.float32]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_PRE_EMPHASIS = 0.97
-_LIFTER = 22
-_FULL_SCALE = 32768  # energies are in squared steps of 16-bit audio, as in Kaldi and HTK
-# About the level of 16-bit rounding noise. A floor at machine epsilon would put digital silence so far from
-# every recorded sound that a few such frames would decide an utterance's score.
-_ENERGY_FLOOR = 1.0
-_BLOCK = 256  # frames whose spectra fit in the cache
+
+class Analysis(NamedTuple):
+    """A recording's frames, and what is heard in it."""
+
+    frames: Frames
+    activity: Activity  # of all its frames, also those that were dropped
+    heard: Mask  # the part of that which the front end takes for sound
+
+    @property
+    def audible(self) -> Frames:
+        """The frames, or none if nothing is heard."""
+        return self.frames if self.heard.any() else self.frames[:0]
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class FrontEnd:
     Frame `t` stands for the time from `t * hop` to `(t + 1) * hop`, and its window starts at `t * hop`,
     as in the aligners (HTK, Kaldi, Sphinx) that make most label files. The last windows reflect the audio.
     A frame's values are the log energy and cepstra 1 to `n_cepstra - 1`, then each order of deltas.
+
+    `silence` says what becomes of silence and steady noise. "ignore" gives their frames but leaves them out of
+    the mean, "drop" leaves them out altogether, and "keep" treats them as any others. With `steady_sounds`, a
+    recording that is one steady sound, as of an engine, is sound throughout. One in which nothing is heard
+    gives all its frames.
     """
 
     sample_rate: int = 16_000
@@ -46,6 +54,11 @@ class FrontEnd:
     delta_order: int = 2
     normalize_energy: bool = False  # measure energy from the utterance's loudest frame
     subtract_mean: bool = True
+    silence: str = "ignore"
+    steady_sounds: bool = True
+    invertible: bool = False  # a Hann window, no pre-emphasis, and the bands' total as the energy
+
+    FORMER_SETTINGS: ClassVar = {"silence": "keep"}  # of a saved front end that lacks them
 
     def __post_init__(self) -> None:
         self._check("sample_rate", Integral, 1000, MAX_RATE)
@@ -54,6 +67,10 @@ class FrontEnd:
         self._check("n_mels", Integral, 3, 256)
         self._check("n_cepstra", Integral, 1, self.n_mels)
         self._check("delta_order", Integral, 0, 4)
+        if self.silence not in ("keep", "ignore", "drop"):
+            raise ValueError(
+                f'FrontEnd\'s silence is {self.silence!r}, but must be "keep", "ignore" or "drop".'
+            )
 
     def _check(self, name: str, kind: Any, low: float, high: float) -> None:
         value = getattr(self, name)
@@ -66,24 +83,37 @@ class FrontEnd:
 
     @classmethod
     def speaker(cls, sample_rate: int = 8_000) -> Self:
-        """Tran's 26 values: 12 cepstra and normalised energy from 32 ms windows, with deltas."""
-        return cls(sample_rate, window=0.032, delta_order=1, normalize_energy=True, subtract_mean=False)
+        """Tran's 26 values: 12 cepstra and normalised energy from 32 ms windows, with deltas. No silence."""
+        return cls(
+            sample_rate, 0.032, delta_order=1, normalize_energy=True, subtract_mean=False, silence="drop"
+        )
 
     @classmethod
     def phone(cls, sample_rate: int = 16_000) -> Self:
-        """Leutnant and Haeb-Umbach's 39 values, with two orders of deltas, less the utterance's mean."""
+        """Leutnant and Haeb-Umbach's 39 values, with two orders of deltas, less the speech's mean."""
         return cls(sample_rate)
 
     @classmethod
     def auto(cls, sample_rate: int = 16_000, segments: bool = False) -> Self:
-        """The 40 values that `thmm_ext.auto` does best with, from 40 mel bands.
+        """The values that `thmm_ext.auto` does best with.
 
-        For whole recordings they are the log energy and 39 cepstra, left as they are, since each of its models
-        takes its own view of them. For `segments` they are the first 20 and their deltas, less the mean.
+        For whole recordings they are the log energy and all cepstra of 128 mel bands, without silence. The
+        classifier recovers the spectrum from them, to add noise to it in training. For `segments` they are 20
+        from 40 bands and their deltas, less the mean.
         """
         if segments:
             return cls(sample_rate, n_cepstra=20, n_mels=40, delta_order=1)
-        return cls(sample_rate, window=0.032, n_cepstra=40, n_mels=40, delta_order=0, subtract_mean=False)
+        return cls(
+            sample_rate,
+            0.08,
+            0.01,
+            N_BANDS,
+            N_BANDS,
+            0,
+            subtract_mean=False,
+            silence="drop",
+            invertible=True,
+        )
 
     @property
     def n_features(self) -> int:
@@ -108,8 +138,12 @@ class FrontEnd:
 
         Float samples have full scale 1. `name` stands for the samples in error messages.
         """
+        return self.analyze(source, name).frames
+
+    def analyze(self, source: StrPath | ArrayLike, name: StrPath = "the recording") -> Analysis:
+        """The frames, and where the recording has a voice or other sound."""
         if isinstance(source, str | os.PathLike):
-            return self(read_audio(source, self.sample_rate).samples, source)
+            return self.analyze(read_audio(source, self.sample_rate).samples, source)
         samples = to_float(np.asarray(source))
         if samples.ndim != 1:
             raise ValueError(f"{name}: the samples have shape {samples.shape}. Give one channel, shape (n,).")
@@ -119,45 +153,40 @@ class FrontEnd:
                 f"{1000 * self.window:g} ms. Give a longer recording or leave it out."
             )
         check_amplitude(samples, name)
-        orders = [self._cepstra(samples)]
+        hop, width, dropping = (
+            self._hop_samples,
+            round(self.window * self.sample_rate),
+            self.silence == "drop",
+        )
+        # With frames dropped none stands for a time, so padding can go, and windows can be centred on their hops.
+        if dropping and len(trimmed := _without_padding(samples)) >= width:
+            samples = trimmed
+        framing = Framing(self.sample_rate, hop, width, (hop - width) // 2 if dropping else 0)
+        activity, cepstra = detect(samples, framing), self._cepstra(samples, framing)
+        heard = activity.sound if self.steady_sounds else activity.voice
+        heard = heard | (self.silence == "keep")
+        counted: Any = heard if heard.any() else slice(None)
+        if dropping:
+            cepstra, counted = cepstra[counted], slice(None)
         if self.normalize_energy:
-            orders[0][:, 0] -= orders[0][:, 0].max()
+            cepstra[:, 0] -= cepstra[counted, 0].max()
+        orders = [cepstra]
         for _ in range(self.delta_order):
             orders.append(_deltas(orders[-1]))
         frames = np.hstack(orders)
         if self.subtract_mean:
-            frames -= frames.mean(axis=0, dtype=np.float64).astype(np.float32)
-        return frames
+            frames -= frames[counted].mean(axis=0, dtype=np.float64).astype(np.float32)
+        return Analysis(frames, activity, heard)
 
     def many(self, paths: Iterable[StrPath], n_threads: int | None = None) -> list[Frames]:
         """The frames of each file, in order."""
         return map_in_threads(self, paths, n_threads)
 
-    def _cepstra(self, samples: Samples) -> Frames:
-        hop, width = self._hop_samples, round(self.window * self.sample_rate)
-        taper, banks = _filters(self.sample_rate, width, self.n_mels)
-        n_frames = (len(samples) + hop // 2) // hop
-        cepstra = np.empty((n_frames, self.n_cepstra), np.float32)
-        padded = np.zeros((min(_BLOCK, n_frames), 2 * (banks.shape[1] - 1)), np.float32)
-        for first in range(0, n_frames, _BLOCK):
-            rows = cepstra[first : first + _BLOCK]
-            start = first * hop
-            stretch = _mirrored(samples, start, start + (len(rows) - 1) * hop + width) * _FULL_SCALE
-            windows = sliding_window_view(stretch, width)[::hop]
-            centred = windows - windows.mean(axis=1, keepdims=True)
-            shaped = padded[: len(rows), :width]
-            np.multiply(centred[:, :-1], -_PRE_EMPHASIS, out=shaped[:, 1:])
-            shaped[:, 0] = -_PRE_EMPHASIS * centred[:, 0]
-            shaped += centred
-            shaped *= taper
-            spectra = fft.rfft(padded[: len(rows)])
-            # A sparse product keeps BLAS, whose own threads would fight with ours, out of the front end.
-            mel = banks @ (np.square(spectra.real) + np.square(spectra.imag)).T
-            rows[:] = fft.dct(np.log(np.maximum(mel, _ENERGY_FLOOR)), axis=0, norm="ortho")[
-                : self.n_cepstra
-            ].T
-            rows[:, 0] = np.log(np.maximum(np.einsum("tn,tn->t", centred, centred), _ENERGY_FLOOR))
-        cepstra *= (1 + _LIFTER / 2 * np.sin(np.pi * np.arange(self.n_cepstra) / _LIFTER)).astype(np.float32)
+    def _cepstra(self, samples: Samples, framing: Framing) -> Frames:
+        cepstra = np.empty((framing.n_frames(samples), self.n_cepstra), np.float32)
+        for rows, mel, energy in mel_spectra(samples, framing, self.n_mels, kaldi=not self.invertible):
+            cepstra[rows] = to_cepstra(np.log(mel), self.n_cepstra)
+            cepstra[rows, 0] = np.log(energy)
         return cepstra
 
 
@@ -172,22 +201,9 @@ def map_in_threads(
         return list(pool.map(function, items))
 
 
-@lru_cache(maxsize=8)
-def _filters(sample_rate: int, width: int, n_mels: int) -> tuple[Samples, sparse.csr_array]:
-    """Kaldi's Hamming window, `(width,)`, and its mel filters, `(n_mels, spectrum bins)`."""
-    kaldi = require("kaldi_native_fbank", "speech")
-    framing, mel = kaldi.FrameExtractionOptions(), kaldi.MelBanksOptions()
-    framing.samp_freq = sample_rate
-    framing.frame_length_ms = 1000 * (width + 0.5) / sample_rate  # Kaldi rounds down
-    framing.window_type = "hamming"
-    mel.num_bins = n_mels
-    banks = np.asarray(kaldi.MelBanks(mel, framing, 1.0).get_matrix(), np.float32)
-    return np.asarray(kaldi.FeatureWindowFunction(framing).window, np.float32), sparse.csr_array(banks)
-
-
-def _mirrored(samples: Samples, start: int, stop: int) -> Samples:
-    """`samples[start:stop]`, reflected where that runs past the end."""
-    return np.concatenate([samples[start:stop], samples[::-1][: max(0, stop - len(samples))]])
+def _without_padding(samples: Samples) -> Samples:
+    sounding = samples != 0
+    return samples[sounding.argmax() : len(samples) - sounding[::-1].argmax()]
 
 
 def _deltas(values: Frames) -> Frames:

@@ -86,7 +86,7 @@ class LabelIndex:
                 exact = [path for path in paths if path.stem == audio.stem] or paths
                 if len(exact) > 1:
                     raise _ambiguous(audio, [str(path) for path in exact])
-                yield read_labels(exact[0], read_sample_rate(audio) if suffix == ".phn" else None, self._tier)
+                yield read_labels(exact[0], _rate_of(audio) if suffix == ".phn" else None, self._tier)
 
     def beside(self, audio: Path) -> list[Path]:
         """The label files in the recording's folder that have its name, unread."""
@@ -115,6 +115,14 @@ class LabelIndex:
                         entries[end].append(labels)
             self._entries[suffix] = dict(entries)
         return self._entries[suffix]
+
+
+def _rate_of(audio: Path) -> int:
+    """Any rate will do for a recording that cannot be read: its labels still count, and reading it will fail."""
+    try:
+        return read_sample_rate(audio)
+    except ValueError:
+        return 16_000
 
 
 def _is_output(path: Path, kinds: tuple[str, ...]) -> bool:

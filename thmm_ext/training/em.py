@@ -4,15 +4,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tqdm import tqdm
-
+from thmm_ext._progress import QUIET_SECONDS, Step
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.threads import in_parallel, stop_if_interrupted
 from thmm_ext.training.sources import Source
-
-QUIET_SECONDS = 2.0  # a fit shorter than this shows no progress bar
 
 
 @dataclass
@@ -68,7 +65,7 @@ def run_em(steps: Steps, source: Source, max_iter: int, tol: float | None, verbo
             elif bar is not None:
                 bar.update()
             elif now - started > QUIET_SECONDS and not in_parallel():
-                bar = tqdm(desc="EM", total=max_iter, initial=iteration + 1, leave=False, disable=None)
+                bar = Step("EM", max_iter, iteration + 1, delay=0)
             if tol is not None and abs(gain) < tol * history.frames:
                 history.stop_reason = "converged"
                 break

@@ -1,0 +1,1 @@
+"""The models that the default uses on the spectra of `FrontEnd.auto`, trained on augmented copies."""

@@ -1,0 +1,173 @@
+"""The default's models of voices and other textures: an adapted mixture, and a network of single frames."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from typing import Self
+
+import numpy as np
+import torch
+
+from thmm_ext._progress import progress
+from thmm_ext.classify.members import Task
+from thmm_ext.classify.neural_inputs import Distortion, Stream, stream
+from thmm_ext.classify.neural_network import Design, Network
+from thmm_ext.classify.spectral.augmentation import Augmentation
+from thmm_ext.classify.spectral.mixture import AdaptedMixture
+from thmm_ext.classify.spectral.passband import Passband, PassbandDetector
+from thmm_ext.classify.spectral.voice import N_FEATURES, STEP, Pieces, VoiceFeatures, smoothed
+from thmm_ext.emissions.layers import one_thread
+from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray, offsets_of
+from thmm_ext.inference.threads import parallel_map
+
+FOR_MIXTURE = Augmentation(reverberation=0.25, microphone=0.2, noise=0.75)
+FOR_NETWORK = Augmentation(reverberation=0.2, microphone=0.2, noise=0.65)
+COPIES = 6  # the first of which is clean
+MOST_ROWS = 1_100_000  # of all copies together, which bounds the mixture's memory
+MOST_GAUSSIANS = 40_000  # of all classes together
+LIMITED = 0.3  # the share of the network's examples that have a narrower passband
+DESIGN = Design(256, (0, 0), 1, "frames", 1, 2048, 12, 1.0e12, Distortion(), taps=1)
+GAIN = 7.0  # in nats of power: 30 dB
+TRIAL_EFFORT = 0.15
+POOL_ROWS = 150_000  # from which batches are drawn: frames of a few pieces in a row would be learnt by heart
+REUSE = 3  # times that an augmented frame is drawn, on average
+BLOCK = 32_768  # frames scored at once, in whole sequences
+
+
+@dataclass
+class VoiceView:
+    """A recording's voice features, and the passband in which they can be trusted."""
+
+    features: VoiceFeatures
+    passband: PassbandDetector
+
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        pieces, rng = task.shared(_pieces), np.random.default_rng(task.seed)
+        features = VoiceFeatures.of(pieces)
+        return cls(features, PassbandDetector.of(pieces, features, FOR_NETWORK, rng))
+
+    def map(
+        self, score: Callable[[FloatArray, IndexArray, Passband], Float64Array], batch: Batch
+    ) -> Float64Array:
+        """`score(frames, lengths, passband)` of the sequences that share a passband, put back in order."""
+
+        def one(sequences: IndexArray) -> Float64Array:
+            # Every frame is scored, which makes the result all but independent of where a voice begins.
+            cepstra = (batch.frames[batch.offsets[i] : batch.offsets[i + 1]] for i in sequences)
+            seen = [self.features(smoothed(own), STEP) for own in cepstra]
+            groups: dict[Passband, list[int]] = {}
+            for number, frames in enumerate(seen):
+                groups.setdefault(self.passband(frames), []).append(number)
+            scores = [
+                score(np.concatenate([seen[i] for i in own]), np.array([len(seen[i]) for i in own]), band)
+                for band, own in groups.items()
+            ]
+            return np.concatenate(scores)[np.argsort(np.concatenate(list(groups.values())))]
+
+        blocks = np.flatnonzero(np.diff(batch.offsets[:-1] // BLOCK)) + 1
+        return np.concatenate(parallel_map(one, np.split(np.arange(len(batch)), blocks)))
+
+
+@dataclass
+class VoiceMixture:
+    view: VoiceView
+    mixture: AdaptedMixture
+    seed: int
+    generative = True
+
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        view = task.lasting(VoiceView.of)
+        frames, labels, copies = _copies(task.shared(_pieces), view.features, task.seed)
+        size = int(np.clip(min(len(task.batch.frames) / 600, MOST_GAUSSIANS / (labels.max() + 1)), 4, 256))
+        rng = np.random.default_rng(task.seed)
+        return cls(view, AdaptedMixture.of(frames, labels, copies, size, rng), task.seed)
+
+    def scores(self, batch: Batch) -> Float64Array:
+        return self.view.map(lambda frames, *rest: self.mixture.ratios(frames[:, :-1], *rest), batch)
+
+    def enrolled(self, batch: Batch, labels: IndexArray) -> Self:
+        added = self.mixture.with_classes(*_copies(Pieces.of(batch, labels), self.view.features, self.seed))
+        return replace(self, mixture=added)
+
+
+def _pieces(task: Task) -> Pieces:
+    return Pieces.of(task.batch, task.labels)
+
+
+def _copies(pieces: Pieces, features: VoiceFeatures, seed: int) -> tuple[FloatArray, IndexArray, int]:
+    """The features of clean and augmented copies, their labels, and how many copies there are."""
+    lengths = np.array([len(power) for power in pieces.spectra])
+    copies = int(np.clip(MOST_ROWS // lengths.sum(), 2, COPIES))
+    frames, labels = np.empty((copies * lengths.sum(), N_FEATURES - 1), np.float32), []
+    rng, made = np.random.default_rng(seed), 0
+    for power, label in zip(progress(pieces.spectra, "copies"), pieces.labels, strict=True):
+        for copy in range(copies):
+            own = features(FOR_MIXTURE(power, rng, STEP) if copy else power)
+            frames[made : made + len(own)], made = own[:, :-1], made + len(own)
+            labels.append(np.full(len(own), label))
+    return frames[:made], np.concatenate(labels), copies
+
+
+@dataclass
+class VoiceNetwork:
+    view: VoiceView
+    network: Network
+    log_priors: FloatArray
+    generative = False
+
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        view, n_frames = task.lasting(VoiceView.of), len(task.batch.frames)
+        rng = np.random.default_rng(task.seed)
+        network = Network(DESIGN.sized(n_frames), N_FEATURES, int(task.labels.max()) + 1, rng)
+        # Rare classes are shown more often than they occur.
+        shares = np.sqrt(sizes := np.bincount(task.labels, task.batch.lengths))
+        batches = partial(_batches, task.shared(_pieces), view.features, shares / sizes)
+        network.learn(batches, n_frames, TRIAL_EFFORT if task.trial else 1, rng)
+        return cls(view, network, np.log(shares / shares.sum()))
+
+    def scores(self, batch: Batch) -> Float64Array:
+        def score(frames: FloatArray, lengths: IndexArray, band: Passband) -> Float64Array:
+            with one_thread(), torch.no_grad():
+                laid = _laid(frames * band.mask(), np.zeros(len(frames), np.int64))
+                means = np.add.reduceat(self.network(laid)[laid.rows].numpy(), offsets_of(lengths)[:-1])
+                means /= lengths[:, None]
+                return self.network.frame_head(torch.from_numpy(means)).numpy() - self.log_priors
+
+        return self.view.map(score, batch)
+
+
+def _batches(
+    pieces: Pieces, features: VoiceFeatures, class_weights: Float64Array, size: int, rng: np.random.Generator
+) -> Iterator[Stream]:
+    """Random rows of a pool of augmented frames, whose oldest are replaced all the time."""
+    chances = np.cumsum(class_weights[pieces.labels])
+    n_rows = min(POOL_ROWS, COPIES * sum(map(len, pieces.spectra)) + size)
+    frames, targets, made = np.empty((n_rows, N_FEATURES), np.float32), np.empty(n_rows, np.int64), 0
+    for wanted in count(n_rows, size // REUSE):
+        while made < wanted:
+            piece = np.searchsorted(chances, rng.random() * chances[-1])
+            new = _augmented(pieces.spectra[piece], features, rng)
+            rows, made = np.arange(made, made + len(new)) % n_rows, made + len(new)
+            frames[rows], targets[rows] = new, pieces.labels[piece]
+        rows = rng.integers(n_rows, size=size - 1)
+        yield _laid(frames[rows], targets[rows])
+
+
+def _augmented(power: FloatArray, features: VoiceFeatures, rng: np.random.Generator) -> FloatArray:
+    band = Passband.random(rng) if rng.random() < LIMITED else Passband()
+    if band == Passband() or rng.random() < 0.4:
+        power = FOR_NETWORK(power, rng, STEP)
+    if band != Passband():
+        power = band.imposed(power, rng)
+    if rng.random() < 0.5:  # a voice's level tells much, but the same voice may come louder or softer
+        power = power * np.float32(np.exp(rng.uniform(-GAIN, GAIN)))
+    return features(power) * band.mask()
+
+
+def _laid(frames: FloatArray, targets: IndexArray) -> Stream:
+    """As one stretch: no layer of this network looks at a neighbour."""
+    return stream(frames, np.array([len(frames)]), np.zeros_like(targets), targets, 0)

@@ -1,0 +1,71 @@
+"""Recordings with their long pauses cut short, as models of segments get them, and the way back to true times.
+
+A model has learnt the pauses of its own corpus. Minutes of another room's noise, or digital silence, may suit
+any label better, and would then be filled with labels or draw them out of the speech.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from thmm_ext._cepstra import Frames
+from thmm_ext.speech.activity import Bounds, Mask
+from thmm_ext.speech.corpus import analyze_in_time
+from thmm_ext.speech.features import Analysis, FrontEnd
+from thmm_ext.speech.segments import Labels
+
+FEWEST = 10  # frames that a labelled segment keeps, however idle it is
+
+
+class Timeline(NamedTuple):
+    """Masks over all the frames of a recording."""
+
+    kept: Mask
+    heard: Mask
+
+    def restored(self, bounds: Bounds) -> Bounds:
+        """Bounds among the kept frames as bounds among all. A silent segment takes in the cuts beside it."""
+        places = np.flatnonzero(self.kept)
+        counts = np.append(0, self.heard[places].cumsum())
+        silent = 2 * np.diff(counts[bounds])[:, 0] < np.diff(bounds)[:, 0]
+        before, after = (
+            np.append(0, places + 1),
+            np.append(places, len(self.kept)),
+        )  # each boundary's two times
+        stops = np.where(silent, after[bounds[:, 1]], before[bounds[:, 1]])
+        starts = np.where(silent, before[bounds[:, 0]], after[bounds[:, 0]])
+        return np.column_stack([np.maximum(starts, np.append(0, stops[:-1])), stops])
+
+
+class Shortened(NamedTuple):
+    frames: Frames
+    bounds: Any  # of the labelled segments among those frames, or None
+    timeline: Timeline
+    steady: bool  # whether the recording is one steady sound, or has steady sounds labelled apart
+
+
+def shortened(audio: Path, front_end: FrontEnd, labels: Labels | None = None) -> Shortened:
+    """No frames at all, if the front end expects a voice and there is neither one nor a labelled segment."""
+    analysis, bounds = analyze_in_time(audio, front_end, labels)
+    kept = _kept(analysis, bounds, front_end)
+    steady = analysis.activity.steady or _parted_when_idle(bounds, analysis.activity.idle)
+    bounds = None if bounds is None else np.append(0, kept.cumsum())[bounds]
+    return Shortened(analysis.frames[kept], bounds, Timeline(kept, analysis.heard), steady)
+
+
+def _kept(analysis: Analysis, bounds: Any, front_end: FrontEnd) -> Mask:
+    if front_end.silence == "keep" or front_end.steady_sounds:
+        return np.ones(len(analysis.frames), bool)
+    kept = ~analysis.activity.idle
+    for start, stop in () if bounds is None else bounds.tolist():
+        if kept[start:stop].sum() < min(FEWEST, stop - start):
+            kept[start:stop][:FEWEST] = True
+    return kept
+
+
+def _parted_when_idle(bounds: Any, idle: Mask) -> bool:
+    """Whether many of the boundaries between segments lie where nothing comes or goes."""
+    if bounds is None or not len(inner := bounds[1:, 0]):
+        return False
+    return bool((idle[inner] & idle[inner - 1]).mean() > 0.3)
