@@ -1,6 +1,7 @@
-"""Rebuild the table of error rates: the baseline, the papers' methods, each addition and the default.
+"""Rebuild the tables of error rates: the baseline, the papers' methods, each addition and, for phones, the default.
 
 Each corpus runs in a process of its own, the default first, so that the time and memory are the default's.
+robustness.py measures the default for whole recordings.
 """
 
 import argparse
@@ -21,10 +22,8 @@ from sklearn.mixture import GaussianMixture
 from threadpoolctl import threadpool_limits
 
 import thmm_ext as te
-from thmm_ext.classify.auto_members import MEMBERS, Task
 from thmm_ext.classify.evaluation import error_rate, fold_pairs, mcnemar
 from thmm_ext.inference.threads import parallel_map
-from thmm_ext.inference.validation import as_batch
 from thmm_ext.speech import FrontEnd
 
 Rows = Iterator[tuple[str, Any]]  # a system's name, and its labels for the reported items
@@ -37,7 +36,12 @@ def left_right(emission: Any, n_states: int) -> Any:
     )
 
 
-def speaker_rows(corpus: Corpus, new: tuple[Any, Any]) -> Rows:
+def papers_frames(corpus: Corpus, front_end: FrontEnd) -> list[Any]:
+    """Of training and of test. The papers treat silence as any other frames."""
+    return [part(replace(front_end, silence="keep")) for part in (corpus.train, corpus.test)]
+
+
+def speaker_rows(corpus: Corpus) -> Rows:
     y, names = np.array(corpus.labels), np.unique(np.array(corpus.labels))
 
     def stock(X: list[Any], test: list[Any]) -> Any:
@@ -51,27 +55,25 @@ def speaker_rows(corpus: Corpus, new: tuple[Any, Any]) -> Rows:
         with threadpool_limits(1):
             return names[np.argmax(parallel_map(scores, names), axis=0)]
 
-    X, test = (part(FrontEnd.speaker(corpus.sample_rate)) for part in (corpus.train, corpus.test))
+    X, test = papers_frames(corpus, FrontEnd.speaker(corpus.sample_rate))
     yield "baseline: scikit-learn GMM, 64 components", stock(X, test)
-    yield NEW_FEATURES, stock(*new)
     model = te.TemporalGMM.gaussian(64, max_iter=15, random_state=0)
-    yield "paper: temporal GMM", te.SequenceClassifier(model).fit(X, y).predict(test)
-    adapted = te.SequenceClassifier(model, adapt=True).fit(X, y)
+    yield "paper: temporal GMM", te.SequenceClassifier(model, calibration=None).fit(X, y).predict(test)
+    adapted = te.SequenceClassifier(model, adapt=True, calibration=None).fit(X, y)
     yield "temporal GMM, adapted from a background", adapted.predict(test)
 
 
-def word_rows(corpus: Corpus, new: tuple[Any, Any]) -> Rows:
-    X, test = (part(FrontEnd.speaker(corpus.sample_rate)) for part in (corpus.train, corpus.test))
+def word_rows(corpus: Corpus) -> Rows:
+    X, test = papers_frames(corpus, FrontEnd.speaker(corpus.sample_rate))
 
-    def fitted(model: Any, X: list[Any] = X) -> Any:
-        return te.SequenceClassifier(model, random_state=0).fit(X, corpus.labels)
+    def fitted(model: Any) -> Any:
+        return te.SequenceClassifier(model, calibration=None, random_state=0).fit(X, corpus.labels)
 
     plain, temporal = (
         te.TemporalHMM.gaussian(5, 4, "left-right", flag, max_iter=15) for flag in (False, True)
     )
     baseline, ldm = fitted(plain), fitted(te.LinearDynamicModel(12, max_iter=15))
     yield "baseline: GMM-HMM, 5 states x 4", baseline.predict(test)
-    yield NEW_FEATURES, fitted(plain, new[0]).predict(new[1])
     yield "paper: temporal HMM", fitted(temporal).predict(test)
     yield "paper: LDM", ldm.predict(test)
     both = baseline.log_likelihoods(test) + ldm.log_likelihoods(test)
@@ -80,18 +82,8 @@ def word_rows(corpus: Corpus, new: tuple[Any, Any]) -> Rows:
     yield "HMM with neural emissions", fitted(left_right(te.NeuralNormal, 5)).predict(test)
 
 
-def member_rows(default: Any, corpus: Corpus, new: tuple[Any, Any]) -> Rows:
-    """A model that the default left out is trained as it was for its trial, but on all the data."""
-    labels, test = np.searchsorted(default.classes_, np.array(corpus.labels)), as_batch(new[1])
-    task = Task(as_batch(new[0]), labels, cepstra=True, seed=0, trial=True)
-    for name, build in MEMBERS.items():
-        member = default.members_.get(name) or build(task)
-        note = "in the default" if name in default.members_ else "tried and left out"
-        yield f"{name} ({note})", default.classes_[member.scores(test).argmax(axis=1)]
-
-
-def phone_rows(default: Any, corpus: Corpus, new: tuple[Any, Any]) -> Rows:
-    train, test = (part(FrontEnd.phone(corpus.sample_rate)) for part in (corpus.train, corpus.test))
+def phone_rows(default: Any, corpus: Corpus, new: Any) -> Rows:
+    train, test = papers_frames(corpus, FrontEnd.phone(corpus.sample_rate))
     paper = paper_models(20)
     models = {
         "baseline: GMM-HMM, 3 states x 20": paper["gmm-hmm"],
@@ -102,7 +94,7 @@ def phone_rows(default: Any, corpus: Corpus, new: tuple[Any, Any]) -> Rows:
         "HMM with neural emissions": left_right(te.NeuralNormal, 3),
     }
     together = te.SegmentClassifier(models, weights="equal", recognition=False).fit(train)
-    scores, ours = together.acoustic_scores(test), default.acoustic_scores(new[1])
+    scores, ours = together.acoustic_scores(test), default.acoustic_scores(new)
     baseline, ldm, *others = [(name, chain(*together.predict(scores, name))) for name in models]
     yield from [baseline, (NEW_FEATURES, chain(*default.predict(ours, "gmm-hmm"))), ldm]
     together.combination_ = replace(together.combination_, weights=np.eye(len(models))[:2].mean(axis=0))
@@ -111,19 +103,19 @@ def phone_rows(default: Any, corpus: Corpus, new: tuple[Any, Any]) -> Rows:
 
 
 def run(kind: str, root: Path, args: argparse.Namespace) -> None:
-    segments = kind == "phones"
-    if segments:
-        corpus = phones(root, args.dev, args.limit)
-    else:
+    if kind != "phones":
         corpus = classes(
             root, args.dev, args.limit, args.hold if kind == "words" else None, kind == "speakers"
         )
-    front_end, started = FrontEnd.auto(corpus.sample_rate, segments), time.perf_counter()
-    default = te.auto(segments, cepstra=True, random_state=args.seed)
-    default.fit(train := corpus.train(front_end), corpus.labels)
+        print(f"\n### {root.name}, {'dev' if args.dev else 'test'}\n")
+        return table((speaker_rows if kind == "speakers" else word_rows)(corpus), corpus)
+    corpus = phones(root, args.dev, args.limit)
+    front_end, started = FrontEnd.auto(corpus.sample_rate, segments=True), time.perf_counter()
+    default = te.auto(segments=True, random_state=args.seed)
+    default.fit(corpus.train(front_end), corpus.labels)
     trained = time.perf_counter()
     found = default.predict(test := corpus.test(front_end))
-    seconds = front_end.hop * sum(len(getattr(item, "frames", item)) for item in test)
+    seconds = front_end.hop * sum(len(item.frames) for item in test)
     speed = seconds / (time.perf_counter() - trained)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     weights = ", ".join(f"{name} {weight:.2g}" for name, weight in default.weights_.items() if weight)
@@ -136,12 +128,7 @@ def run(kind: str, root: Path, args: argparse.Namespace) -> None:
     if args.save:
         args.save.mkdir(parents=True, exist_ok=True)
         te.save(default, args.save / f"{root.name}.thmm")
-    if segments:
-        rows = chain(phone_rows(default, corpus, (train, test)), [("**default**", chain(*found))])
-    else:
-        papers = (speaker_rows if kind == "speakers" else word_rows)(corpus, (train, test))
-        rows = chain(papers, member_rows(default, corpus, (train, test)), [("**default**", found)])
-    table(rows, corpus)
+    table(chain(phone_rows(default, corpus, test), [("**default**", chain(*found))]), corpus)
 
 
 def table(rows: Rows, corpus: Corpus) -> None:

@@ -165,7 +165,7 @@ def streamed_frame():
 def speakers():
     """20 classes of 64 Gaussians: our temporal GMM against scikit-learn's plain one."""
     X, y = drawn(Workload(200, 300, 64, 26))[2], np.arange(200) % 20
-    ours = te.SequenceClassifier(te.TemporalGMM.gaussian(64, max_iter=ITERATIONS, tol=None))
+    ours = te.SequenceClassifier(te.TemporalGMM.gaussian(64, max_iter=ITERATIONS, tol=None), calibration=None)
     mixtures = [GaussianMixture(64, covariance_type="diag", max_iter=ITERATIONS, tol=0) for _ in range(20)]
     frames, path = X.reshape(-1, 26), Path(tempfile.mkdtemp(), "model")
     ours.fit(X, y)

@@ -1,6 +1,7 @@
 """What the two phone benchmarks share: their arguments, corpora and models."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def load(root: Path, split: str, limit: int | None, front_end: FrontEnd | None = None) -> Corpus:
     """If the report is on the development split, or there is none, scales are fitted on part of training."""
-    front_end = front_end or FrontEnd.phone()
+    front_end = front_end or replace(FrontEnd.phone(), silence="keep")  # as in the paper
 
     def read(name: str) -> list[Utterance]:
         return load_utterances(segment_corpus(root, name)[:limit], front_end)

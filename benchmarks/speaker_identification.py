@@ -3,6 +3,7 @@
 import argparse
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ def systems(X, y, size, iterations):
 
     def fitted(shared=False, **options):
         model = TemporalGMM.gaussian(size, min_variance=0.01, max_iter=iterations, random_state=0, **options)
-        return SequenceClassifier(model, priors="uniform", shared_codebook=shared).fit(X, y)
+        return SequenceClassifier(model, priors="uniform", calibration=None, shared_codebook=shared).fit(X, y)
 
     yield "GMM", fitted(temporal=False)
     yield "temporal GMM", fitted()
@@ -55,7 +56,7 @@ def timing(X, y, X_test, y_test, sizes, iterations):
 
     def ours(size):
         model = TemporalGMM.gaussian(size, max_iter=iterations, tol=None, random_state=0)
-        classifier = SequenceClassifier(model, priors="uniform").fit(X, y)
+        classifier = SequenceClassifier(model, priors="uniform", calibration=None).fit(X, y)
         return lambda: classifier.predict(X_test)
 
     def theirs(size):
@@ -88,7 +89,7 @@ def main():
     parser.add_argument("--time", action="store_true", help="time ours beside scikit-learn's GaussianMixture")
     options = parser.parse_args()
     (paths, y), (test_paths, y_test) = (class_corpus(options.corpus, split) for split in ("train", "test"))
-    front_end = FrontEnd.speaker(choose_sample_rate(paths, y))
+    front_end = replace(FrontEnd.speaker(choose_sample_rate(paths, y)), silence="keep")  # as in the paper
     data = front_end.many(paths), y, front_end.many(test_paths), y_test
     (timing if options.time else accuracy)(*data, options.components, options.iterations)
 
