@@ -223,7 +223,7 @@ def features():
 
     samples, front_end = (
         np.random.default_rng(0).normal(0, 0.1, 16000 * 60).astype(np.float32),
-        te.speech.FrontEnd.phone(),
+        te.speech.FrontEnd(silence="keep"),  # the peer detects no voice either
     )
 
     def kaldi():

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from pomegranate.distributions import Normal
 
-from thmm_ext.classify.auto_views import View
+from thmm_ext.classify.auto_views import ENVELOPE, View
 from thmm_ext.classify.members import Task
 from thmm_ext.classify.neural import DESIGNS, NeuralClassifier
 from thmm_ext.classify.neural_inputs import SAMPLE, Distortion
@@ -122,11 +122,11 @@ def _frame_network(task: Task) -> Member:
     return _networks(task, View(), NeuralClassifier(design, TRIAL_EFFORT if task.trial else 1, task.seed))
 
 
-def shape_network(task: Task, design: Design = DESIGNS["shape"]) -> Member:
+def shape_network(task: Task, design: Design = DESIGNS["shape"], envelope: int = ENVELOPE) -> Member:
     if not task.cepstra:  # nothing says that the classes of other signals outlast as much distortion as words
         design = replace(design, distortion=Distortion(0.5, 0.1, 0.1, 0.1, 0.2, 0, 0.2, 0.1, 0.1))
     effort, seeds = (2 * TRIAL_EFFORT, 1) if task.trial else (1, SHAPE_NETWORKS)
-    view = View.outline(task.batch, task.cepstra).course(task.batch, design.cells)
+    view = View.outline(task.batch, task.cepstra, envelope).course(task.batch, design.cells)
     return _networks(task, view, *(NeuralClassifier(design, effort, task.seed + i) for i in range(seeds)))
 
 

@@ -31,12 +31,12 @@ class View:
         return cls(relative, Units.of(cls(relative)(batch)))
 
     @classmethod
-    def outline(cls, batch: Batch, cepstra: bool) -> Self:
+    def outline(cls, batch: Batch, cepstra: bool, envelope: int = ENVELOPE) -> Self:
         """Few features, and no gaps."""
         view, width = cls.plain(batch, cepstra), batch.n_features
         if cepstra or width <= WIDEST:
             return replace(
-                view, projection=np.eye(width, dtype=np.float32)[:, : ENVELOPE if cepstra else None]
+                view, projection=np.eye(width, dtype=np.float32)[:, : envelope if cepstra else None]
             )
         frames = filled(view(batch)).frames[:: 1 + len(batch.frames) // SAMPLE]
         return replace(view, projection=np.linalg.eigh(frames.T @ frames)[1][:, -WIDEST:].copy())

@@ -106,7 +106,9 @@ class SequenceClassifier(Verifier, ScoringClassifier):
     def _fit_held_out(self, data: ClassData, given: Any) -> None:
         """Calibrate, and prepare to verify, from a trial."""
         given = given if given is None or given is True else self.background_
-        trial = run_trial(self, data, lambda part: copy.copy(self)._fit_models(part, given))
+        trial = run_trial(
+            self, data, lambda part: copy.copy(self).set_params(priors=None)._fit_models(part, given)
+        )
         if len(trial.labels):
             scores = np.where(trial.tried, trial.scored.scores[:, : len(data)], -np.inf)
             self.calibration_ = needed_calibration(

@@ -4,7 +4,7 @@ The noise floor of each band is its morphological opening in time. That follows 
 every step between two such levels, so it does not matter how loud the noise is or whether it changes part way.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,10 @@ class Activity(NamedTuple):
     voice: Mask  # bursts of speech, or of any other sound that comes and goes
     sound: Mask  # the same or, in a recording that is one steady sound, all but the silence around it
     idle: Mask  # digital silence, and whatever lies far from even the faintest burst
+
+    @classmethod
+    def throughout(cls, n_frames: int) -> Self:
+        return cls(everywhere := np.ones(n_frames, bool), everywhere, ~everywhere)
 
     @property
     def steady(self) -> bool:

@@ -162,9 +162,9 @@ class FrontEnd:
         if dropping and len(trimmed := _without_padding(samples)) >= width:
             samples = trimmed
         framing = Framing(self.sample_rate, hop, width, (hop - width) // 2 if dropping else 0)
-        activity, cepstra = detect(samples, framing), self._cepstra(samples, framing)
+        cepstra = self._cepstra(samples, framing)
+        activity = Activity.throughout(len(cepstra)) if self.silence == "keep" else detect(samples, framing)
         heard = activity.sound if self.steady_sounds else activity.voice
-        heard = heard | (self.silence == "keep")
         counted: Any = heard if heard.any() else slice(None)
         if dropping:
             cepstra, counted = cepstra[counted], slice(None)

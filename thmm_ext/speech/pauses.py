@@ -55,7 +55,7 @@ def shortened(audio: Path, front_end: FrontEnd, labels: Labels | None = None) ->
 
 
 def _kept(analysis: Analysis, bounds: Any, front_end: FrontEnd) -> Mask:
-    if front_end.silence == "keep" or front_end.steady_sounds:
+    if front_end.steady_sounds:
         return np.ones(len(analysis.frames), bool)
     kept = ~analysis.activity.idle
     for start, stop in () if bounds is None else bounds.tolist():

@@ -65,11 +65,8 @@ class AudioClassifier:
             return scores
         from thmm_ext.classify.sequence_base import known_positions
 
-        claims = (
-            claims
-            if isinstance(claims, list) or (np.ndim(claims) and not isinstance(claims, tuple))
-            else [claims] * len(scores)
-        )
+        if not isinstance(claims, list) and not getattr(claims, "ndim", 0):
+            claims = [claims] * len(scores)
         return scores[np.arange(len(scores)), known_positions(claims, len(scores), self.classifier.classes_)]
 
     def equal_error_rate(self, paths: Iterable[StrPath], labels: Iterable[Any]) -> float:
@@ -81,11 +78,10 @@ class AudioClassifier:
     def enroll(self, paths: Iterable[StrPath], labels: Iterable[Any]) -> Self:
         """Add the new classes in `labels`, one for each recording. The old recordings are not needed."""
         classifier, frames = self._whole(), map_in_threads(self._frames, paths := _listed(paths))
-        if silent := [
-            str(path) if isinstance(path, str | Path) else f"recording {i}"
-            for i, path in enumerate(paths)
-            if not len(frames[i])
-        ]:
+        names = [
+            str(path) if isinstance(path, str | Path) else f"recording {i}" for i, path in enumerate(paths)
+        ]
+        if silent := [name for name, own in zip(names, frames, strict=True) if not len(own)]:
             raise ValueError(f"No voice is heard in {', '.join(silent)}. Enroll with other recordings.")
         classifier.enroll(frames, labels)
         return self

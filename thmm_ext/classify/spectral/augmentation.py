@@ -28,7 +28,8 @@ class Augmentation:
     reverberation: float = 0  # of 0.1 to 0.9 s, from 12 dB below the direct sound to 6 dB above
     microphone: float = 0  # a smooth response of up to about 10 dB
     band_limit: float = 0  # a high-pass and a low-pass filter, as of a telephone
-    noise: float = 0  # steady, of any smooth colour, from 5 to 28 dB below the recording
+    noise: float = 0  # steady, of any smooth colour, `snr` dB below the recording
+    snr: tuple[float, float] = (5, 28)
 
     def __call__(self, power: FloatArray, rng: np.random.Generator, step: int = 1) -> FloatArray:
         """A changed copy of (frames, bands), less any ends that the voice detector would lose in the noise.
@@ -45,7 +46,7 @@ class Augmentation:
             low, high = rng.integers(N_BANDS // 4), N_BANDS - rng.integers(N_BANDS // 3)
             power = band_passed(power, int(low), int(high), rng, step)
         if rng.random() < self.noise:
-            noise = steady_noise(power, rng.uniform(5, 28), max(rng.uniform(-0.7, 2), 0), rng)
+            noise = steady_noise(power, rng.uniform(*self.snr), max(rng.uniform(-0.7, 2), 0), rng)
             audible = np.flatnonzero((power > 2 * noise).mean(axis=1) > 0.1)
             if step * len(audible) >= 8:
                 power = power[max(audible[0] - 1, 0) : audible[-1] + 2]

@@ -10,7 +10,6 @@ from scipy import fft, sparse
 
 from thmm_ext._cepstra import N_BANDS, to_power
 from thmm_ext.classify.auto_members import Member, shape_network
-from thmm_ext.classify.auto_views import ENVELOPE
 from thmm_ext.classify.members import Task
 from thmm_ext.classify.neural import DESIGNS
 from thmm_ext.classify.neural_inputs import Distortion
@@ -18,15 +17,16 @@ from thmm_ext.classify.spectral.augmentation import Augmentation
 from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray, offsets_of
 from thmm_ext.inference.threads import parallel_map
 
-AUGMENTATION = Augmentation(reverberation=0.45, microphone=0.5, band_limit=0.3, noise=0.6)
-HMM_COPIES, NETWORK_COPIES = 3, 8
+AUGMENTATION = Augmentation(reverberation=0.45, microphone=0.5, band_limit=0.3, noise=0.7, snr=(3, 24))
+HMM_COPIES, NETWORK_COPIES = 3, 14
 FRAMES_A_COPY = 100_000  # a larger corpus gets fewer copies
 WIDE_BANDS, LOWEST = 26, 6  # the narrow bands below that hold more hum than speech
-WARP = 0.15  # the most by which formants move, as with another length of vocal tract
-ROOT = 0.15  # in place of a log, which makes too much of the weak bands that noise fills
+CEPSTRA = 20  # all of which the network sees
+WARP = 0.1  # the most by which formants move, as with another length of vocal tract
+ROOT = 0.25  # in place of a log, which makes too much of the weak bands that noise fills
 FLATTENING = 0.5  # how much of the recording's mean spectrum is taken to be the microphone's
 DESIGN = replace(
-    DESIGNS["shape"], epochs=8, distortion=Distortion(0.6, 0.12, 0.12, 0, 0.12, 0.2, 0.16, 0.16, 0.08)
+    DESIGNS["shape"], epochs=5, distortion=Distortion(0.6, 0.12, 0.12, 0, 0.12, 0.2, 0.16, 0.16, 0.08)
 )
 
 
@@ -44,7 +44,7 @@ class WordMember:
 
     @classmethod
     def network(cls, task: Task) -> Self:
-        return cls.of(lambda copied: shape_network(copied, DESIGN), task, NETWORK_COPIES)
+        return cls.of(lambda copied: shape_network(copied, DESIGN, CEPSTRA), task, NETWORK_COPIES)
 
     @property
     def generative(self) -> bool:
@@ -83,7 +83,7 @@ def _outline(power: FloatArray, warp: int) -> FloatArray:
     bands = (_wide_bands(warp) @ power.T).T
     bands /= bands.mean(axis=0) ** FLATTENING
     bands /= bands.mean(axis=1).max()
-    cepstra = fft.dct(bands**ROOT, norm="ortho")[:, :ENVELOPE]
+    cepstra = fft.dct(bands**ROOT, norm="ortho")[:, :CEPSTRA]
     cepstra[:, 0] = np.log(bands.mean(axis=1) + 1e-4)
     return cepstra
 
