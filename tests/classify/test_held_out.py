@@ -95,7 +95,7 @@ def test_every_kind_verifies_turns_strangers_away_and_enrols_them(kind, tmp_path
     assert fitted.equal_error_rate(X, y) < 0.03
     assert np.mean(fitted.identify(X, unknown=3) == y) > 0.85
     stuck = np.tile(X[0].mean(axis=0), (30, 1))
-    assert fitted.identify([stuck]).tolist() == [None]
+    assert fitted.identify([stuck]).tolist() == [None] and fitted.verify([stuck]).max() < 0
 
     before = fitted.predict_log_proba(X)
     with pytest.raises(ValueError, match="4 is a class already"):

@@ -131,6 +131,12 @@ def test_a_corpus_of_steady_sounds_is_not_taken_for_silence(thmm, tmp_path, opti
     ]
 
 
+def test_one_failed_recording_does_not_make_noise_a_class(thmm, people, tmp_path):
+    shutil.copytree(people / "train", corpus := tmp_path / "corpus")
+    write(corpus / "zed" / "0.wav", noise("hiss", 2, np.random.default_rng(5)))
+    assert thmm("train", corpus, "-o", tmp_path / "m").refuses("0.wav", "'zed'", "no voice")
+
+
 def test_a_model_of_format_1_keeps_its_front_end(thmm, people):
     path, recording = FILES / "audio-classifier.thmm", people / "test" / "ann" / "1.wav"
     frames = (model := te.load(path)).front_end(recording)

@@ -12,7 +12,7 @@ from thmm_ext.speech import FrontEnd, read_audio
 from thmm_ext.speech.pauses import Timeline, shortened
 
 KINDS = ["zeros", "hiss", "rumble", "hum"]
-VOICE_ONLY = replace(FrontEnd.phone(RATE), steady_sounds=False)
+VOICE_ONLY = replace(FrontEnd.phone(RATE), listens_for="voice")
 
 
 @settings(max_examples=25)
@@ -22,7 +22,7 @@ VOICE_ONLY = replace(FrontEnd.phone(RATE), steady_sounds=False)
 def test_the_voice_is_found_where_it_was_put(kind, before, after, gain, seed):
     rng = np.random.default_rng(seed)
     x = 10**gain * padded(chatter("cy", rng), kind, rng, (before / 100, after / 100))
-    found = np.flatnonzero(VOICE_ONLY.analyze(x).heard)
+    found = np.flatnonzero(VOICE_ONLY.analyze(x).activity.heard)
     assert abs(found[0] - before) <= 6 and abs(found[-1] - before - 79) <= 6 and len(found) >= 68
 
 
@@ -35,10 +35,33 @@ def test_steady_noise_has_no_voice_whatever_clicks_or_steps_it_has(kind, level):
     assert not len(VOICE_ONLY.analyze(x).audible)
 
 
+def test_rustles_are_bursts_but_no_voice_and_knocks_are_not_steady():
+    rng = np.random.default_rng(7)
+    floor, rustle = noise("hiss", 2, rng), np.zeros(2 * RATE)
+    rustle[4000:6400] = noise("hiss", 0.3, rng, 0.02) * np.hanning(2400)
+    knock = np.where(np.arange(2 * RATE) // 40 == 200, noise("hiss", 2, rng, 0.3), 0)
+    for sound in (rustle, knock):
+        assert not len(VOICE_ONLY.analyze(floor + sound).audible)
+        heard, _, kind = FrontEnd.phone(RATE).analyze(floor + sound).activity
+        assert kind == "bursts" and 0 < heard.sum() < 30
+    heard = VOICE_ONLY.analyze(
+        np.concatenate([floor + rustle, chatter("cy", rng), floor + rustle])
+    ).activity.heard
+    assert heard[205:275].all() and heard.sum() < 90
+
+
+def test_a_long_cut_inside_a_sound_goes_to_the_silence_beside_it():
+    heard = np.repeat([True, False, False], [12, 100, 8])
+    kept = np.repeat([True, False, True], [12, 100, 8])
+    assert Timeline(kept, heard).restored(np.array([[0, 14], [14, 20]])).tolist() == [[0, 12], [12, 120]]
+
+
 def test_a_voice_is_found_in_noise_nearly_as_loud():
     rng = np.random.default_rng(1)
     x = padded(chatter("bob", rng), "zeros", rng, (1, 1))
-    found = np.flatnonzero(VOICE_ONLY.analyze(x + noise("hiss", 2.8, rng, x[RATE:-RATE].std() / 2)).heard)
+    found = np.flatnonzero(
+        VOICE_ONLY.analyze(x + noise("hiss", 2.8, rng, x[RATE:-RATE].std() / 2)).activity.heard
+    )
     assert 95 <= found[0] <= 110 and 170 <= found[-1] <= 185
 
 

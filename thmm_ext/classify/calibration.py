@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 
-from thmm_ext.classify.weights import fit_positive, loss, typical_margin
+from thmm_ext.classify.weights import fit_positive, loss, overconfidence, typical_margin
 from thmm_ext.inference.batch import Float64Array, IndexArray
 
 CHANCE = 4.0  # nats that fitting two numbers may gain on models that are right already
@@ -29,9 +29,12 @@ class Calibration:
 
 
 def fit_calibration(
-    scores: Float64Array, lengths: IndexArray, labels: IndexArray, log_priors: Any = 0.0
+    scores: Float64Array, lengths: IndexArray, labels: IndexArray, log_priors: Any = 0.0, wary: bool = False
 ) -> Calibration:
-    """The calibration of (items, classes) scores under which, with `log_priors`, the labels are likeliest."""
+    """The calibration of (items, classes) scores under which, with `log_priors`, the labels are likeliest.
+
+    A `wary` one allows for errors too rare to have shown.
+    """
     rows, usual = np.arange(len(labels)), float(np.exp(np.log(lengths).mean()))
 
     def calibration(values: Float64Array) -> Calibration:
@@ -39,7 +42,8 @@ def fit_calibration(
         return Calibration(float(values[0]) / usual**power, power)
 
     def objective(values: Float64Array) -> float:
-        return loss(softmax(calibration(values)(scores, lengths) + log_priors, axis=1)[rows, labels])
+        logs = log_softmax(calibration(values)(scores, lengths) + log_priors, axis=1)
+        return loss(np.exp(logs[rows, labels])) + (overconfidence(logs, labels) if wary else 0)
 
     # The loss is bounded, so it is flat far from the answer: the search must start near it.
     margin = typical_margin(scores) if scores.shape[1] > 1 else 1.0
@@ -51,7 +55,7 @@ def needed_calibration(
     scores: Float64Array, lengths: IndexArray, labels: IndexArray, log_priors: Any = 0.0
 ) -> Calibration:
     """`fit_calibration`, or none where the models' own posteriors are modest and do about as well."""
-    fitted, rows = fit_calibration(scores, lengths, labels, log_priors), np.arange(len(labels))
+    fitted, rows = fit_calibration(scores, lengths, labels, log_priors, wary=True), np.arange(len(labels))
     plain, best = (
         loss(softmax(own(scores, lengths) + log_priors, axis=1)[rows, labels])
         for own in (Calibration(), fitted)

@@ -222,7 +222,7 @@ class SequenceClassifier(Verifier, ScoringClassifier):
     def verification_scores(self, X: Any, claims: Any = None) -> Float64Array:
         """The log-likelihood ratio of class to background for each frame: (sequences, classes) or, with one
         claimed label a sequence, (sequences,)."""
-        return super().verification_scores(X, claims)
+        return self._claimed(self._compared(X).ratios, claims)
 
     def _claim_scores(self, compared: Comparison) -> Float64Array:
         return compared.ratios

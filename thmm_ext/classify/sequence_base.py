@@ -90,7 +90,7 @@ def positions(labels: list[Any], classes: np.ndarray) -> IndexArray:
 def known_positions(y: Any, n: int, classes: np.ndarray) -> IndexArray:
     """Each label's place among the classes, all of which it must be one of."""
     places = positions(labels := read_labels(y, n), classes)
-    if (i := int(places.argmin())) >= 0 and places[i] < 0:
+    if n and places[i := int(places.argmin())] < 0:
         raise ValueError(f"sequence {i} has the label {labels[i]!r}, which training never saw. Leave it out.")
     return places
 

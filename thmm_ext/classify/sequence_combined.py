@@ -208,13 +208,13 @@ def _weigh(
     logs = []
     for name, model in models.items():
         scores, log_priors = member_scores(name, model, items, rows, classes, raw=True)
-        calibrations.append(fit_calibration(scores, lengths, truth, log_priors))
+        calibrations.append(fit_calibration(scores, lengths, truth, log_priors, wary=True))
         logs.append(log_softmax(calibrations[-1](scores, lengths) + log_priors, axis=1))
     combined = apply_weights(logs, rule, weights := fit_weights(logs, truth, rule))
     *errors, error = (float(np.mean(each.argmax(axis=1) != truth)) for each in (*logs, combined))
     several = len(classes) > 1 and np.count_nonzero(weights) > 1
     return _Weighed(
-        weights, calibrations, fit_temperature(combined, truth) if several else 1.0, errors, error
+        weights, calibrations, fit_temperature(combined, truth, wary=True) if several else 1.0, errors, error
     )
 
 

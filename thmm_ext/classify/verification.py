@@ -14,7 +14,7 @@ from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 
 SATURATION = 300  # frames, past which more of the same recording says little more about who it is not
 STEADY_FRAMES = 20  # fewer may be alike by chance
-FURTHEST = 1e4  # nats
+FURTHEST, IMPLAUSIBLE = 1e4, -5.0  # nats
 
 
 class Comparison(NamedTuple):
@@ -25,6 +25,16 @@ class Comparison(NamedTuple):
     likelihoods: Float64Array  # (sequences, classes): log-likelihoods for each frame, or 0 if there are none
     lengths: IndexArray
     spreads: Float64Array  # (sequences, features): see `spreads_of`
+
+    def nearer(self, true: np.ndarray) -> "Comparison":
+        """With the ratios of false claims moved toward those of true ones, to stand for strangers'.
+
+        Another class is in the background, which is then at its best against the claim. A stranger is not, and
+        scores higher. The fewer the classes, the more of the background each is.
+        """
+        ratios = self.ratios.clip(-FURTHEST, FURTHEST)
+        gaps = np.maximum(np.median(ratios[true]) - ratios, 0)
+        return self._replace(ratios=ratios + ~true * gaps / np.sqrt(2 * true.shape[1]))
 
     def without(self, lost: np.ndarray) -> "Comparison":
         """As if these (sequences, classes) had never been enrolled."""
@@ -91,7 +101,8 @@ class Verifier:
     def _log_odds(self, compared: Comparison) -> Float64Array:
         if self.strangers_ is None:
             raise ValueError(
-                "This classifier is not calibrated to verify. Call fit_threshold, or fit it again."
+                "This classifier is not calibrated to verify. Fit it again with two classes or more, or call "
+                "fit_threshold with members and outsiders."
             )
         # An impostor is taken to be another class or a stranger, with even odds.
         return np.log(2) - np.logaddexp(-_against_others(compared.evidence), -self.strangers_(compared))
@@ -101,11 +112,19 @@ class Verifier:
 
         Gives (sequences, classes) or, with one claimed label a sequence, (sequences,).
         """
-        return self._claimed(self._log_odds(self._compared(X)), claims)
+        compared = self._compared(X)
+        odds = self._log_odds(compared)
+        return self._claimed(np.where(self._plausible(compared), odds, np.minimum(odds, IMPLAUSIBLE)), claims)
 
     def verification_scores(self, X: Any, claims: Any = None) -> Float64Array:
         """The scores that `identify` and `equal_error_rate` rest on, which here are those of `verify`."""
-        return self._claimed(self._claim_scores(self._compared(X)), claims)
+        return self.verify(X, claims)
+
+    def _plausible(self, compared: Comparison) -> np.ndarray:
+        """(sequences, classes): whether each is near enough to what was held out for a ratio to mean anything."""
+        assert self.threshold_ is not None
+        varied = (compared.spreads >= self.threshold_.spreads).all(axis=1, keepdims=True)
+        return varied & (compared.likelihoods >= self.threshold_.floor)
 
     def _claimed(self, scores: Float64Array, claims: Any) -> Float64Array:
         if claims is None:
@@ -134,8 +153,10 @@ class Verifier:
     ) -> None:
         """`true` marks each sequence's class in (sequences, classes), or is its number."""
         true = true if true.ndim == 2 else true[:, None] == np.arange(compared.ratios.shape[1])
-        self.strangers_ = Strangers.of(compared, true)
-        outside, rivals = ~true.any(axis=1), self._claim_scores(compared.without(true)).max(axis=1)
+        outside = ~true.any(axis=1)
+        strange = compared if outside.any() else compared.nearer(true)
+        self.strangers_ = Strangers.of(strange, true)
+        rivals = self._claim_scores(strange.without(true)).max(axis=1)
         members = _bounded(self._claim_scores(compared)[true])
         outsiders = _bounded(rivals[outside] if outside.any() else rivals)
         accepts, rejects, thresholds = det_curve(members, outsiders)
@@ -156,8 +177,7 @@ class Verifier:
             raise ValueError(f"{unknown!r} is the label of a class. Give another as unknown.")
         rows, best = np.arange(len(compared.lengths)), compared.evidence.argmax(axis=1)
         known = self._claim_scores(compared)[rows, best] >= threshold.ratio
-        known &= compared.likelihoods[rows, best] >= threshold.floor
-        known &= (compared.spreads >= threshold.spreads).all(axis=1)
+        known &= self._plausible(compared)[rows, best]
         answers = np.fromiter([*self.classes_.tolist(), unknown], object)
         return answers[np.where(known, best, -1)]
 

@@ -28,6 +28,17 @@ def loss(true_posteriors: Float64Array) -> float:
     return float(-np.log(true_posteriors + DOUBT).sum())
 
 
+def overconfidence(log_posteriors: Float64Array, labels: IndexArray) -> float:
+    """The cross-entropy of half an error, shared among the items: to add to a `loss` on few of them.
+
+    Items without an error show only that errors are rarer than about one in their number.
+    """
+    rivals = np.where(np.arange(log_posteriors.shape[1]) == labels[:, None], -np.inf, log_posteriors).max(
+        axis=1
+    )
+    return float(-0.5 * np.median(rivals.clip(-1e3)))
+
+
 def fit_positive(objective: Callable[[Float64Array], float], start: Any, n_items: int) -> Float64Array:
     """The positive values that minimise a `loss`, held near `start` where the data says little."""
     start = np.asarray(start, np.float64)
@@ -44,12 +55,13 @@ def fit_positive(objective: Callable[[Float64Array], float], start: Any, n_items
     return start * np.exp(found.x)
 
 
-def fit_temperature(scores: Float64Array, labels: IndexArray) -> float:
+def fit_temperature(scores: Float64Array, labels: IndexArray, wary: bool = False) -> float:
     """The number by which to divide (items, classes) log scores so that their softmax can be believed."""
     rows = np.arange(len(labels))
 
     def objective(values: Float64Array) -> float:
-        return loss(np.exp(log_softmax(scores / values[0], axis=1)[rows, labels]))
+        logs = log_softmax(scores / values[0], axis=1)
+        return loss(np.exp(logs[rows, labels])) + (overconfidence(logs, labels) if wary else 0)
 
     return float(fit_positive(objective, [typical_margin(scores) / 4], len(labels))[0])
 

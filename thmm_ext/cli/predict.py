@@ -1,6 +1,7 @@
 """`thmm predict` and `thmm align`."""
 
 import json
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -82,6 +83,8 @@ def _on_segments(options: Namespace, front_end: FrontEnd, roots: dict[Path, Any]
             duration = float(front_end.to_seconds(len(timeline.kept)))
             results[i] = Labelling(segments, [] if aligning else confidences[kept].tolist(), duration)
     outputs.write(results)
+    if silent := [str(paths[i]) for i in sorted(results) if not read.store.length(i)]:
+        warnings.warn(f"No voice is heard, and so no segment found, in {', '.join(silent)}.", stacklevel=1)
     rows = [
         {"file": str(paths[i]), "output": str(outputs.targets[i]), "segments": results[i].segments}
         for i in sorted(results)

@@ -107,7 +107,7 @@ class Read:
     """Recordings by number. One that failed, or in which nothing is heard, has no frames."""
 
     store: FrameStore
-    steady: list[bool] = field(default_factory=list)  # whether each is one steady sound
+    kinds: list[str | None] = field(default_factory=list)  # what must be listened for to hear each
     bounds: list[Any] = field(default_factory=list)  # of each one's timed labels, or None
     timelines: list[Any] = field(default_factory=list)  # for a model of segments
 
@@ -131,15 +131,15 @@ class Read:
 
 def read_one(
     front_end: FrontEnd, segments: bool, item: Path | Recording
-) -> tuple[Any, bool, Any, Timeline | None] | str:
+) -> tuple[Any, str | None, Any, Timeline | None] | str:
     """What `Read` holds of a recording, or why it cannot be used."""
     path, labels = item if isinstance(item, Recording) else (item, None)
     try:
         if not segments:
             analysis = front_end.analyze(path)
-            return analysis.audible, analysis.activity.steady, None, None
+            return analysis.audible, analysis.activity.kind, None, None
         found = shortened(path, front_end, labels if labels is not None and labels.segments else None)
-        return found.frames, found.steady, found.bounds, found.timeline
+        return found.frames, found.kind, found.bounds, found.timeline
     except ValueError as error:
         return str(error)
 
@@ -154,9 +154,9 @@ def read_frames(
     for result, item in zip(progress(results, "reading", len(items)), items, strict=True):
         if isinstance(result, str):
             failures.add(item.audio if isinstance(item, Recording) else item, result)
-            result = np.empty((0, front_end.n_features)), False, None, None
+            result = np.empty((0, front_end.n_features)), None, None, None
         read.store.append(result[0])
-        for column, value in zip((read.steady, read.bounds, read.timelines), result[1:], strict=True):
+        for column, value in zip((read.kinds, read.bounds, read.timelines), result[1:], strict=True):
             column.append(value)
     return read
 

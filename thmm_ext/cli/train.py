@@ -17,8 +17,9 @@ from thmm_ext.cli.console import printable, say, writing
 from thmm_ext.cli.failures import Failures
 from thmm_ext.cli.outputs import check_model_path
 from thmm_ext.cli.reading import read_frames, read_one, sample_rate_of, split_of
-from thmm_ext.cli.training_set import audible_by_class, has_steady_sounds, read_for_training, warn_of_silence
+from thmm_ext.cli.training_set import audible_by_class, listened_for, read_for_training, warn_of_silence
 from thmm_ext.speech import FrontEnd, Recording, Utterance, class_corpus, gaps, segment_corpus, splits
+from thmm_ext.speech.activity import KINDS, STEADY, VOICE
 from thmm_ext.speech.store import FrameStore
 from thmm_ext.speech.trained import AudioClassifier
 
@@ -42,8 +43,9 @@ def run(options: Namespace) -> None:
     )
     if len(weights := getattr(model.classifier, "weights_", {})) > 1:
         say("Weights: " + ", ".join(f"{name} {weight:.3g}" for name, weight in weights.items()))
-    if model.front_end.steady_sounds:
-        say("Many of the recordings are steady sounds, so this model does not take such sounds for silence.")
+    if (kind := model.front_end.listens_for) != VOICE:
+        sounds = "steady sounds" if kind == STEADY else "bursts of sound"
+        say(f"Many of the recordings hold {sounds} with no voice, so this model labels such sounds too.")
 
 
 def _settle(options: Namespace) -> None:
@@ -135,15 +137,15 @@ def _survey_on_workers(
     """The front end as the corpus needs it, and whether anything is heard in each recording."""
     from thmm_ext.interop.dask import map_on_scheduler
 
-    front_end = replace(front_end, steady_sounds=False)
+    front_end = replace(front_end, listens_for=VOICE)
     found = map_on_scheduler(address, [path.absolute() for path in paths], partial(_survey, front_end))
     for path, result in zip(paths, found, strict=True):
         if isinstance(result, str):
             failures.add(path, result)
     failures.check()
-    if has_steady_sounds([steady for _, steady in found], labels):
-        return replace(front_end, steady_sounds=True), [voice or steady for voice, steady in found]
-    return front_end, [voice for voice, _ in found]
+    needed = listened_for([kind for _, kind in found], labels)
+    enough = KINDS[: KINDS.index(needed) + 1]
+    return replace(front_end, listens_for=needed), [voice or kind in enough for voice, kind in found]
 
 
 def _survey(front_end: FrontEnd, path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""Which of a corpus's recordings are trained on, and whether its steady sounds are noise or its subject."""
+"""Which of a corpus's recordings are trained on, and what kind of sound is its subject."""
 
 import warnings
 from collections import defaultdict
@@ -12,15 +12,22 @@ import numpy as np
 from thmm_ext.cli.failures import Failures
 from thmm_ext.cli.reading import Read, read_frames
 from thmm_ext.speech import FrontEnd
+from thmm_ext.speech.activity import KINDS, VOICE
 
-STEADY_SHARE, FEWEST_STEADY = 0.15, 4  # of all recordings; fewer are taken for failed ones
+# Fewer recordings than this without a voice are taken for failed ones: a share of all, or a number.
+SHARE, FEWEST, FEWEST_IN_A_CLASS, DECISIVE_SHARE = 0.15, 4, 2, 1 / 3
 
 
-def has_steady_sounds(steady: Sequence[bool], classes: Sequence[Any]) -> bool:
-    """Whether most recordings of some class, or many of all, are one steady sound, as speech never is."""
+def listened_for(kinds: Sequence[str | None], classes: Sequence[Any]) -> str:
+    """The last of `KINDS` that most recordings of some class, or many of all, need."""
     codes = np.unique(np.array(classes), return_inverse=True)[1].astype(np.int64)
-    in_a_class = (2 * np.bincount(codes, steady) > np.bincount(codes)).any()
-    return bool(in_a_class or sum(steady) >= max(STEADY_SHARE * len(steady), FEWEST_STEADY))
+    sizes = np.bincount(codes)
+    for rank in range(len(KINDS) - 1, 0, -1):
+        needy = np.bincount(codes, [kind in KINDS[rank:] for kind in kinds])
+        many = min(max(SHARE * len(codes), FEWEST), DECISIVE_SHARE * len(codes))
+        if needy.sum() > many or ((2 * needy > sizes) & (needy >= FEWEST_IN_A_CLASS)).any():
+            return KINDS[rank]
+    return VOICE
 
 
 def read_for_training(
@@ -31,13 +38,13 @@ def read_for_training(
     segments: bool = False,
 ) -> tuple[FrontEnd, Read]:
     """The front end as the corpus needs it, and the frames. `classes` are of the training items, which come first."""
-    front_end = replace(front_end, steady_sounds=False)
-    read = read_frames(front_end, items, failures, segments)
-    if not has_steady_sounds(read.steady[: len(classes)], classes):
-        return front_end, read
-    del read
-    front_end = replace(front_end, steady_sounds=True)
-    return front_end, read_frames(front_end, items, failures, segments)
+    needed = VOICE
+    while True:
+        front_end = replace(front_end, listens_for=needed)
+        read = read_frames(front_end, items, failures, segments)
+        needed = listened_for(read.kinds[: len(classes)], classes)
+        if KINDS.index(needed) <= KINDS.index(front_end.listens_for):
+            return front_end, read
 
 
 def audible_by_class(
@@ -53,7 +60,9 @@ def audible_by_class(
     for path, label in silent.items():
         if label not in members:
             failures.add(
-                path, f"{path}: no voice is heard in any recording of {label!r}. Record the class again."
+                path,
+                f"{path}: no voice is heard in any recording of {label!r}. Record the class again or, if it is "
+                "another kind of sound, give two or more recordings of it.",
             )
     failures.check()
     warn_of_silence(list(silent))

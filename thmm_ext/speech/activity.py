@@ -11,11 +11,15 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from thmm_ext.speech.audio import Samples
+from thmm_ext.speech.periodicity import periodicity
 from thmm_ext.speech.spectra import ENERGY_FLOOR, Framing, mel_spectra
 
 Mask = NDArray[np.bool_]
 Values = NDArray[np.float32]
 Bounds = NDArray[np.int64]
+
+#: What a front end may listen for. Each takes in those before it.
+KINDS = VOICE, BURSTS, STEADY = ("voice", "bursts", "steady")
 
 WINDOW_SECONDS = 0.024
 N_BANDS, DECIDING_BANDS = 10, 3
@@ -24,68 +28,93 @@ SMOOTHING_SECONDS, SYLLABLE_SECONDS = 0.03, 0.15
 SHORTEST_SECONDS = 0.08  # of a burst; less is a click
 LONGEST_PAUSE_SECONDS = 0.2  # that still belongs to the speech around it, as the closure of a stop does
 MARGIN_SECONDS = 0.3  # around a burst, in which weak sounds may still belong to it
-ONSET_DB, HOLD_DB = (
-    6.5,
-    5.5,
-)  # above the floor: a burst must reach the first, and lasts while above the second
-RANGE_DB = 30.0  # a burst so far below the loud frames is a breath or a distant sound
+# Above the floor, a burst must reach the first, and lasts while above the second. A click must reach the third.
+ONSET_DB, HOLD_DB, CLICK_DB = 6.5, 5.5, 12.0
 LEAKAGE_DB = 25.0  # a band so far below the noise's strongest may only echo it
-SUSTAINED_DB = 8.0  # below the loud frames
-TAIL_DB = 40.0  # and a frame so far below them is no part of a burst
+# Below the loud frames: a long vowel; a burst that counts by itself; one that counts beside such; any frame.
+SUSTAINED_DB, STRONG_DB, RANGE_DB, TAIL_DB = 8.0, 15.0, 30.0, 40.0
+VOICED, PER_DB = 0.52, 0.01  # the periodicity that a burst of voice reaches, and the allowance for its rise
+TRIED_FRAMES = 8
 
 
 class Activity(NamedTuple):
-    """Masks over a recording's frames."""
+    """What is heard in a recording, by a front end that listens for one of `KINDS`."""
 
-    voice: Mask  # bursts of speech, or of any other sound that comes and goes
-    sound: Mask  # the same or, in a recording that is one steady sound, all but the silence around it
-    idle: Mask  # digital silence, and whatever lies far from even the faintest burst
+    heard: Mask
+    idle: Mask  # digital silence, and whatever lies far from even the faintest sound that is listened for
+    kind: str | None  # the first of `KINDS` that the recording holds, or None if it is digital silence
 
     @classmethod
     def throughout(cls, n_frames: int) -> Self:
-        return cls(everywhere := np.ones(n_frames, bool), everywhere, ~everywhere)
-
-    @property
-    def steady(self) -> bool:
-        """Whether the recording is one steady sound."""
-        return bool((self.voice != self.sound).any())
+        return cls(np.ones(n_frames, bool), np.zeros(n_frames, bool), STEADY)
 
 
-def detect(samples: Samples, framing: Framing) -> Activity:
+def detect(samples: Samples, framing: Framing, wanted: str) -> Activity:
     """The activity at the centre of each of a front end's windows, from short windows of the detector's own."""
     width, hop = max(round(WINDOW_SECONDS * framing.rate), framing.hop), framing.hop / framing.rate
     own = framing._replace(width=width, start=framing.start + (framing.width - width) // 2)
     bands = np.concatenate([mel for _, mel, _ in mel_spectra(samples, own, N_BANDS, kaldi=False)])
-    energy, overlap = bands.sum(axis=1), -(-width // framing.hop)
-    voice, sound, near = np.zeros((3, len(bands)), bool)
+    silent, (heard, near) = bands.max(axis=1) <= ENERGY_FLOOR, np.zeros((2, len(bands)), bool)
     # Windows that are partly digital silence would pass for dips in the sound beside them.
-    silent = energy <= N_BANDS * ENERGY_FLOOR
-    heard = ~ndimage.maximum_filter1d(silent, 2 * overlap - 1)
-    if heard.any():
-        level, bursts = _decibels(energy[heard], SMOOTHING_SECONDS / hop), _bursts(bands[heard], hop)
-        near[heard] = covered(bursts, len(level))
-        voice[heard] = found = _foreground(bursts, level, hop) if len(bursts) else near[heard]
-        # A rattle that is no louder than the engine behind it does not make the engine silence.
-        leads = found.any() and (found.all() or level[found].max() > np.median(level[~found]) + HOLD_DB)
-        sound[heard] = found if leads else level > np.quantile(level, 0.95) - RANGE_DB / 2
-    return Activity(voice, sound, silent | ~ndimage.maximum_filter1d(near, _odd(2 * MARGIN_SECONDS / hop)))
+    inside = ~ndimage.maximum_filter1d(silent, 2 * -(-width // framing.hop) - 1)
+    rows = np.flatnonzero(inside if inside.any() else ~silent)
+    if not len(rows):
+        return Activity(heard, silent, None)
+    level = _decibels(bands[rows].sum(axis=1), SMOOTHING_SECONDS / hop)
+    bursts, rises, clicks = _bursts(bands[rows], hop)
+    pitches = _periodicities(
+        samples, own.start + width // 2 + rows * framing.hop, framing.rate, bursts, level
+    )
+    # Echoes blur a pitch, so less is asked of a burst that stands far out.
+    voiced = bursts[pitches + PER_DB * np.clip(rises - 12, 0, 10) > VOICED]
+    anchors = {VOICE: voiced, BURSTS: bursts if len(bursts) else clicks}
+    found = {kind: _foreground(own, bursts, level, hop) for kind, own in anchors.items()}
+    kind = next((kind for kind, mask in found.items() if _stands_out(mask, level)), STEADY)
+    if wanted == STEADY:
+        heard[rows] = level > np.quantile(level, 0.95) - STRONG_DB if kind == STEADY else found[BURSTS]
+        return Activity(heard, np.zeros_like(heard), kind)
+    heard[rows], near[rows] = found[wanted], found[wanted] | covered(anchors[wanted], len(rows))
+    return Activity(heard, silent | ~ndimage.maximum_filter1d(near, _odd(2 * MARGIN_SECONDS / hop)), kind)
 
 
-def _bursts(bands: Values, hop: float) -> Bounds:
+def _stands_out(found: Mask, level: Values) -> bool:
+    """A rattle that is no louder than the engine behind it does not make the engine silence."""
+    return bool(found.all() or (found.any() and level[found].max() > np.median(level[~found]) + HOLD_DB))
+
+
+def _bursts(bands: Values, hop: float) -> tuple[Bounds, Values, Bounds]:
+    """The stretches that stand above the noise floor and last, by how much they do, and the clicks."""
     quick = _rises(_decibels(bands, SMOOTHING_SECONDS / hop), hop)
     slow = _rises(_decibels(bands, min(SYLLABLE_SECONDS / hop, len(bands) / 8)), hop)
     # In noise a voice shows in a few bands only, so the best decide.
-    bursts = runs(quick[:, -DECIDING_BANDS:].mean(axis=1) > HOLD_DB)
-    bursts = bursts[np.diff(bursts)[:, 0] >= SHORTEST_SECONDS / hop]
+    found = runs((best := quick[:, -DECIDING_BANDS:].mean(axis=1)) > HOLD_DB)
     # Noise in a narrow band flutters as much, but faster than syllables come, and in few bands.
-    onset = np.maximum(slow[:, -DECIDING_BANDS:].mean(axis=1), quick.mean(axis=1))
-    return bursts[_peaks(onset, bursts) > ONSET_DB]
+    rises = _peaks(np.maximum(slow[:, -DECIDING_BANDS:].mean(axis=1), quick.mean(axis=1)), found)
+    lasting, risen = np.diff(found)[:, 0] >= SHORTEST_SECONDS / hop, rises > ONSET_DB
+    clicks = found[~lasting & risen & (_peaks(best, found) > CLICK_DB)]
+    return found[lasting & risen], rises[lasting & risen], clicks
 
 
-def _foreground(bursts: Bounds, level: Values, hop: float) -> Mask:
-    """The loud bursts, and the short pauses between them."""
-    loud = np.quantile(level[covered(bursts, len(level))], 0.9)
-    found = covered(bursts[_peaks(level, bursts) > loud - RANGE_DB], len(level)) & (level > loud - TAIL_DB)
+def _periodicities(samples: Samples, centres: Bounds, rate: int, bursts: Bounds, level: Values) -> Values:
+    """Each burst's: the second highest among a few frames of its louder half."""
+    tried = np.empty((len(bursts), TRIED_FRAMES), np.int64)
+    for own, (start, stop) in zip(tried, bursts.tolist(), strict=True):
+        own[:] = (
+            start
+            + np.argsort(-level[start:stop])[np.arange(TRIED_FRAMES) * (stop - start) // (2 * TRIED_FRAMES)]
+        )
+    return np.sort(periodicity(samples, centres[tried.ravel()], rate).reshape(tried.shape), axis=1)[:, -2]
+
+
+def _foreground(anchors: Bounds, bursts: Bounds, level: Values, hop: float) -> Mask:
+    """The loud `anchors`, the other bursts beside them, and the short pauses between."""
+    if not (found := covered(anchors, len(level))).any():
+        return found
+    loud = np.quantile(level[found], 0.9)
+    found = covered(anchors[_peaks(level, anchors) > loud - STRONG_DB], len(level))
+    beside = ndimage.maximum_filter1d(found, _odd(2 * MARGIN_SECONDS / hop))
+    found |= beside & covered(bursts[_peaks(level, bursts) > loud - RANGE_DB], len(level))
+    found &= level > loud - TAIL_DB
     # A long vowel is its own floor. It belongs to a burst that it touches, unless nothing here is quieter.
     strong = runs(found | (level > max(loud - SUSTAINED_DB, np.quantile(level, 0.02) + 2 * HOLD_DB)))
     found = covered(strong[_peaks(found, strong) > 0], len(level))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from thmm_ext._cepstra import N_BANDS, Frames, to_cepstra
-from thmm_ext.speech.activity import Activity, Mask, detect
+from thmm_ext.speech.activity import KINDS, STEADY, Activity, detect
 from thmm_ext.speech.audio import MAX_RATE, Samples, StrPath, check_amplitude, read_audio, to_float
 from thmm_ext.speech.spectra import Framing, mel_spectra
 
@@ -24,12 +24,11 @@ class Analysis(NamedTuple):
 
     frames: Frames
     activity: Activity  # of all its frames, also those that were dropped
-    heard: Mask  # the part of that which the front end takes for sound
 
     @property
     def audible(self) -> Frames:
         """The frames, or none if nothing is heard."""
-        return self.frames if self.heard.any() else self.frames[:0]
+        return self.frames if self.activity.heard.any() else self.frames[:0]
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,9 @@ class FrontEnd:
     A frame's values are the log energy and cepstra 1 to `n_cepstra - 1`, then each order of deltas.
 
     `silence` says what becomes of silence and steady noise. "ignore" gives their frames but leaves them out of
-    the mean, "drop" leaves them out altogether, and "keep" treats them as any others. With `steady_sounds`, a
-    recording that is one steady sound, as of an engine, is sound throughout. One in which nothing is heard
-    gives all its frames.
+    the mean, "drop" leaves them out altogether, and "keep" treats them as any others. What is not silence depends on
+    `listens_for`: a "voice"; any "bursts" of sound, as of a clap; or, where a recording has none, a "steady"
+    sound too, as of an engine. A recording in which nothing is heard gives all its frames.
     """
 
     sample_rate: int = 16_000
@@ -55,7 +54,7 @@ class FrontEnd:
     normalize_energy: bool = False  # measure energy from the utterance's loudest frame
     subtract_mean: bool = True
     silence: str = "ignore"
-    steady_sounds: bool = True
+    listens_for: str = STEADY
     invertible: bool = False  # a Hann window, no pre-emphasis, and the bands' total as the energy
 
     FORMER_SETTINGS: ClassVar = {"silence": "keep"}  # of a saved front end that lacks them
@@ -67,10 +66,11 @@ class FrontEnd:
         self._check("n_mels", Integral, 3, 256)
         self._check("n_cepstra", Integral, 1, self.n_mels)
         self._check("delta_order", Integral, 0, 4)
-        if self.silence not in ("keep", "ignore", "drop"):
-            raise ValueError(
-                f'FrontEnd\'s silence is {self.silence!r}, but must be "keep", "ignore" or "drop".'
-            )
+        for name, choices in (("silence", ("keep", "ignore", "drop")), ("listens_for", KINDS)):
+            if getattr(self, name) not in choices:
+                raise ValueError(
+                    f"FrontEnd's {name} is {getattr(self, name)!r}, but must be one of {choices}."
+                )
 
     def _check(self, name: str, kind: Any, low: float, high: float) -> None:
         value = getattr(self, name)
@@ -163,9 +163,11 @@ class FrontEnd:
             samples = trimmed
         framing = Framing(self.sample_rate, hop, width, (hop - width) // 2 if dropping else 0)
         cepstra = self._cepstra(samples, framing)
-        activity = Activity.throughout(len(cepstra)) if self.silence == "keep" else detect(samples, framing)
-        heard = activity.sound if self.steady_sounds else activity.voice
-        counted: Any = heard if heard.any() else slice(None)
+        if self.silence == "keep":
+            activity = Activity.throughout(len(cepstra))
+        else:
+            activity = detect(samples, framing, self.listens_for)
+        counted: Any = activity.heard if activity.heard.any() else slice(None)
         if dropping:
             cepstra, counted = cepstra[counted], slice(None)
         if self.normalize_energy:
@@ -176,7 +178,7 @@ class FrontEnd:
         frames = np.hstack(orders)
         if self.subtract_mean:
             frames -= frames[counted].mean(axis=0, dtype=np.float64).astype(np.float32)
-        return Analysis(frames, activity, heard)
+        return Analysis(frames, activity)
 
     def many(self, paths: Iterable[StrPath], n_threads: int | None = None) -> list[Frames]:
         """The frames of each file, in order."""

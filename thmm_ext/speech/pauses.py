@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thmm_ext._cepstra import Frames
-from thmm_ext.speech.activity import Bounds, Mask
+from thmm_ext.speech.activity import KINDS, Bounds, Mask
 from thmm_ext.speech.corpus import analyze_in_time
-from thmm_ext.speech.features import Analysis, FrontEnd
+from thmm_ext.speech.features import FrontEnd
 from thmm_ext.speech.segments import Labels
 
+LONG_CUT = 30  # frames; a shorter one may lie within a sound, as a dropout does
 FEWEST = 10  # frames that a labelled segment keeps, however idle it is
 
 
@@ -29,6 +30,7 @@ class Timeline(NamedTuple):
         places = np.flatnonzero(self.kept)
         counts = np.append(0, self.heard[places].cumsum())
         silent = 2 * np.diff(counts[bounds])[:, 0] < np.diff(bounds)[:, 0]
+        bounds = _off_long_cuts(bounds, silent, 1 + np.flatnonzero(np.diff(places) > LONG_CUT))
         before, after = (
             np.append(0, places + 1),
             np.append(places, len(self.kept)),
@@ -38,26 +40,44 @@ class Timeline(NamedTuple):
         return np.column_stack([np.maximum(starts, np.append(0, stops[:-1])), stops])
 
 
+def _off_long_cuts(bounds: Bounds, silent: Mask, cuts: Bounds) -> Bounds:
+    """A sound that spans a long cut keeps its longer side. A silent neighbour gets the other."""
+    bounds = bounds.copy()
+    for cut in cuts.tolist():
+        k = int(np.searchsorted(bounds[:, 1], cut, side="right"))
+        if k < len(bounds) and bounds[k, 0] < cut and not silent[k]:
+            edge = int(cut - bounds[k, 0] >= bounds[k, 1] - cut)  # its stop moves, or else its start
+            neighbour = k + 2 * edge - 1
+            if (
+                0 <= neighbour < len(bounds)
+                and silent[neighbour]
+                and bounds[neighbour, 1 - edge] == bounds[k, edge]
+            ):
+                bounds[neighbour, 1 - edge] = cut
+            bounds[k, edge] = cut
+    return bounds
+
+
 class Shortened(NamedTuple):
     frames: Frames
     bounds: Any  # of the labelled segments among those frames, or None
     timeline: Timeline
-    steady: bool  # whether the recording is one steady sound, or has steady sounds labelled apart
+    kind: str | None  # what a front end must listen for to hear the recording's segments
 
 
 def shortened(audio: Path, front_end: FrontEnd, labels: Labels | None = None) -> Shortened:
     """No frames at all, if the front end expects a voice and there is neither one nor a labelled segment."""
     analysis, bounds = analyze_in_time(audio, front_end, labels)
-    kept = _kept(analysis, bounds, front_end)
-    steady = analysis.activity.steady or _parted_when_idle(bounds, analysis.activity.idle)
+    kept = _kept(analysis.activity.idle, bounds)
+    heard, idle, kind = analysis.activity
+    if heard.any() and _parted_when_idle(bounds, idle):
+        kind = KINDS[KINDS.index(front_end.listens_for) + 1]
     bounds = None if bounds is None else np.append(0, kept.cumsum())[bounds]
-    return Shortened(analysis.frames[kept], bounds, Timeline(kept, analysis.heard), steady)
+    return Shortened(analysis.frames[kept], bounds, Timeline(kept, heard), kind)
 
 
-def _kept(analysis: Analysis, bounds: Any, front_end: FrontEnd) -> Mask:
-    if front_end.steady_sounds:
-        return np.ones(len(analysis.frames), bool)
-    kept = ~analysis.activity.idle
+def _kept(idle: Mask, bounds: Any) -> Mask:
+    kept = ~idle
     for start, stop in () if bounds is None else bounds.tolist():
         if kept[start:stop].sum() < min(FEWEST, stop - start):
             kept[start:stop][:FEWEST] = True

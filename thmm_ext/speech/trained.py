@@ -46,9 +46,7 @@ class AudioClassifier:
 
     def predict_proba(self, paths: Iterable[StrPath]) -> NDArray[np.float64]:
         """(recordings, classes), in the order of `classifier.classes_`. One with no voice has 0 for every class."""
-        return np.array(
-            self._each(paths, self._whole().predict_proba, np.zeros(len(self.classifier.classes_)))
-        )
+        return self._table(paths, self._whole().predict_proba, 0)
 
     def identify(self, paths: Iterable[StrPath], unknown: Any = None) -> list[Any]:
         """Each recording's label, or `unknown` if it is of none of the classes or has no voice."""
@@ -59,8 +57,7 @@ class AudioClassifier:
 
         `claims` is one label, or a list with one for each recording. Without it, each claims every class.
         """
-        classes = self._whole().classes_.tolist()
-        scores = np.array(self._each(paths, self.classifier.verify, np.full(len(classes), -np.inf)))
+        scores = self._table(paths, self._whole().verify, -np.inf)
         if claims is None:
             return scores
         from thmm_ext.classify.sequence_base import known_positions
@@ -97,6 +94,10 @@ class AudioClassifier:
         if self.segments:
             return shortened(source, self.front_end).frames
         return self.front_end.analyze(source).audible
+
+    def _table(self, paths: Iterable[StrPath], answer: Callable[[list[Frames]], Any], silence: float) -> Any:
+        width = len(self.classifier.classes_)
+        return np.array(self._each(paths, answer, np.full(width, silence)), np.float64).reshape(-1, width)
 
     def _each(
         self, paths: Iterable[StrPath], answer: Callable[[list[Frames]], Any], silence: Any

@@ -60,7 +60,7 @@ def band_passed(power: FloatArray, low: int, high: int, rng: np.random.Generator
     if low > 0:
         loss += (_HERTZ[low] / _HERTZ) ** (2 * rng.uniform(1.5, 8))
     if high < N_BANDS:
-        loss += (_HERTZ / _HERTZ[high]) ** (2 * rng.uniform(6, 60))
+        loss += (_HERTZ / _HERTZ[high]) ** (2 * np.exp(rng.uniform(2, 5.5)))
     power = power / loss.clip(max=1e10).astype(np.float32)
     hiss = steady_noise(power, rng.uniform(30, 90), 0, rng)  # of whatever follows the filter
     return mixed(power, hiss, rng, step)

@@ -44,12 +44,15 @@ class Passband(NamedTuple):
 
     def imposed(self, power: FloatArray, rng: np.random.Generator) -> FloatArray:
         """`power` as it might be in a recording that has this passband."""
-        low, high = self.low and self.low + int(rng.integers(-4, 6)), self.high - int(rng.integers(-2, 6))
+        low = self.low and self.low + int(rng.integers(-4, 6))
+        # Any cut short of the next edge belongs to this one.
+        above = min((edge for edge in HIGHS if edge > self.high), default=N_BANDS)
+        high = int(rng.integers(self.high - 4, above - 2)) if self.high < N_BANDS else N_BANDS
         if low and rng.random() < 0.25:
             rumble = steady_noise(power, rng.uniform(0, 20), rng.uniform(1, 3), rng)
             power = mixed(power, rumble / (1 + (np.arange(N_BANDS, dtype=np.float32) / low) ** 6), rng, STEP)
             low = 0
-        return band_passed(power, low, N_BANDS if self.high == N_BANDS else high, rng, STEP)
+        return band_passed(power, low, high, rng, STEP)
 
 
 @dataclass
