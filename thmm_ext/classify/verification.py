@@ -13,6 +13,7 @@ from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 
 SATURATION = 300  # frames, past which more of the same recording says little more about who it is not
+NEARER = 1.2  # over the root of the number of classes; it balanced both errors for 2 to 30 speakers
 STEADY_FRAMES = 20  # fewer may be alike by chance
 FURTHEST, IMPLAUSIBLE = 1e4, -5.0  # nats
 
@@ -34,7 +35,7 @@ class Comparison(NamedTuple):
         """
         ratios = self.ratios.clip(-FURTHEST, FURTHEST)
         gaps = np.maximum(np.median(ratios[true]) - ratios, 0)
-        return self._replace(ratios=ratios + ~true * gaps / np.sqrt(2 * true.shape[1]))
+        return self._replace(ratios=ratios + ~true * gaps * NEARER / np.sqrt(true.shape[1]))
 
     def without(self, lost: np.ndarray) -> "Comparison":
         """As if these (sequences, classes) had never been enrolled."""
