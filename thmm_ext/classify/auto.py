@@ -186,8 +186,7 @@ class AutoClassifier(Verifier, ScoringClassifier):
 
     def _comparison(self, scores: dict[str, Float64Array], batch: Batch) -> Comparison:
         weights = self.generative_weights_
-        ratios = np.average([scores[name] for name in weights], axis=0, weights=[*weights.values()])[
-            :, self.order_
-        ]
+        ratios = np.average([scores[name] for name in weights], axis=0, weights=[*weights.values()])
+        ratios = ratios[:, self.order_]
         found = self._evidence(scores, batch.lengths)
         return Comparison(found, ratios, np.zeros_like(ratios), batch.lengths, spreads_of(batch))

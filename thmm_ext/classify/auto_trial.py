@@ -22,6 +22,7 @@ from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, join
 AMPLE = 100_000  # frames, from which the frame network gains so much by full training that its trial misleads
 # With too few sequences to try models on, these lead by so many nats on their own training data.
 UNTRIED = {"mixture": 1.0, "full-hmm": 3.0}
+LONG = 150  # frames: longer than a word
 WORST = 1e4  # nats a frame; one model's veto must leave the others a say
 
 
@@ -83,11 +84,21 @@ def select(recipe: Recipe, task: Task, rng: np.random.Generator) -> Selection:
         near = contenders(np.array([evidence(own, lengths) for own in scores.values()]), truths)
         return [name for name, is_near in zip(scores, near, strict=True) if is_near]
 
+    def order_matters() -> bool:
+        """Among long sequences a model of their course must show that it does, not merely keep up."""
+        unordered = [name in recipe.unordered for name in near_the_best()]
+        return not (any if np.median(task.batch.lengths) >= LONG else all)(unordered)
+
+    def worth_trying(name: str) -> bool:
+        if name not in recipe.scouts:
+            return True
+        return recipe.scouts[name] in near_the_best() and (name in recipe.unordered or order_matters())
+
     for name in progress(recipe.members, "trying models"):
-        if name not in recipe.scouts or recipe.scouts[name] in near_the_best():
+        if worth_trying(name):
             scores[name] = np.concatenate([fold.try_out(name, recipe.members[name]) for fold in trials])
     errors = {name: float(np.mean(own.argmax(axis=1) != truths)) for name, own in scores.items()}
-    if set(near_the_best()) <= set(recipe.unordered):
+    if not order_matters():
         for fold in trials:
             fold.add_excerpts(rng)
         names = [name for name in scores if name in recipe.unordered]

@@ -125,11 +125,8 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
             dev_errors_=dict(zip(named, found.errors, strict=False)),
             dev_error_=found.error,
         )
-        if (
-            ours
-            and len(classes) > 1
-            and all(model.background_ is not None for model in fitted.models_.values())
-        ):
+        verifiable = ours and all(model.background_ is not None for model in fitted.models_.values())
+        if verifiable and len(classes) > 1:
             fitted._fit_claims(unseen or (fitted.models_, items, rows, places[rows]), seen=unseen is None)
         self.__dict__.update(vars(fitted))
         return self

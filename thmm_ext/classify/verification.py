@@ -201,11 +201,9 @@ def _truth(y: Any, n: int, classes: np.ndarray) -> np.ndarray:
 def spreads_of(batch: Batch) -> Float64Array:
     """(sequences, features): each feature's range within each sequence, or inf where there are too few values."""
     starts = batch.offsets[:-1]
-    ranges = np.fmax.reduceat(batch.frames, starts).astype(np.float64) - np.fmin.reduceat(
-        batch.frames, starts
-    )
+    highest, lowest = (extreme.reduceat(batch.frames, starts) for extreme in (np.fmax, np.fmin))
     counts = np.add.reduceat(~np.isnan(batch.frames), starts) if batch.gaps else batch.lengths[:, None]
-    return np.where(counts >= STEADY_FRAMES, ranges, np.inf)
+    return np.where(counts >= STEADY_FRAMES, highest.astype(np.float64) - lowest, np.inf)
 
 
 def _against_others(evidence: Float64Array) -> Float64Array:

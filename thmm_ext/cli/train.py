@@ -3,8 +3,6 @@
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -16,10 +14,10 @@ from thmm_ext.cli import recipes
 from thmm_ext.cli.console import printable, say, writing
 from thmm_ext.cli.failures import Failures
 from thmm_ext.cli.outputs import check_model_path
-from thmm_ext.cli.reading import read_frames, read_one, sample_rate_of, split_of
-from thmm_ext.cli.training_set import audible_by_class, listened_for, read_for_training, warn_of_silence
-from thmm_ext.speech import FrontEnd, Recording, Utterance, class_corpus, gaps, segment_corpus, splits
-from thmm_ext.speech.activity import KINDS, STEADY, VOICE
+from thmm_ext.cli.reading import read_frames, sample_rate_of, split_of
+from thmm_ext.cli.training_set import audible_by_class, read_for_training, warn_of_silence
+from thmm_ext.speech import Recording, Utterance, class_corpus, gaps, segment_corpus, splits
+from thmm_ext.speech.activity import STEADY, VOICE
 from thmm_ext.speech.store import FrameStore
 from thmm_ext.speech.trained import AudioClassifier
 
@@ -98,26 +96,23 @@ def _on_recordings(options: Namespace, split: str | None, dev: Any) -> tuple[Aud
             failures.add(
                 path, f"{path}: the class {label!r} has no training recordings. Add some, or leave it out."
             )
-    front_end, classifier = (
-        recipes.front_end(options, sample_rate_of(paths, labels)),
-        recipes.classifier(options),
-    )
+    front_end = recipes.front_end(options, sample_rate_of(paths, labels))
     if options.scheduler:
-        front_end, audible = _survey_on_workers(options.scheduler, front_end, paths, labels, failures)
+        from thmm_ext.cli import workers
+
+        front_end, audible = workers.survey(options.scheduler, front_end, paths, labels, failures)
         read, first = read_frames(front_end, dev_paths, failures), 0
     else:
-        (front_end, read), first = (
-            read_for_training(front_end, paths + dev_paths, labels, failures),
-            len(paths),
-        )
-        audible = read.audible()
+        front_end, read = read_for_training(front_end, paths + dev_paths, labels, failures)
+        audible, first = read.audible(), len(paths)
     members, store = audible_by_class(paths, labels, audible, failures), read.store
     held = [number for number in range(first, len(store)) if store.length(number)]
     dev_labels, n = [dev_labels[number - first] for number in held], sum(map(len, members.values()))
+    classifier = recipes.classifier(options)
     # A named model needs a background to verify; the default has its own.
     extra: dict[str, Any] = {} if options.model == ["auto"] else {"background": True}
     if options.scheduler:
-        _fit_on_workers(classifier, options.scheduler, front_end, paths, members)
+        workers.fit(classifier, options.scheduler, front_end, paths, members)
     elif store.spilled and hasattr(classifier, "fit_batches"):
         classifier.fit_batches({label: store.batches(own) for label, own in members.items()}, **extra)
     else:
@@ -129,37 +124,6 @@ def _on_recordings(options: Namespace, split: str | None, dev: Any) -> tuple[Aud
     if held and len(options.model) == 1:
         classifier.calibrate(store.batches(held), dev_labels).fit_threshold(store.batches(held), dev_labels)
     return AudioClassifier(front_end, classifier), n
-
-
-def _survey_on_workers(
-    address: str, front_end: FrontEnd, paths: list[Path], labels: list[str], failures: Failures
-) -> tuple[FrontEnd, list[bool]]:
-    """The front end as the corpus needs it, and whether anything is heard in each recording."""
-    from thmm_ext.interop.dask import map_on_scheduler
-
-    front_end = replace(front_end, listens_for=VOICE)
-    found = map_on_scheduler(address, [path.absolute() for path in paths], partial(_survey, front_end))
-    for path, result in zip(paths, found, strict=True):
-        if isinstance(result, str):
-            failures.add(path, result)
-    failures.check()
-    needed = listened_for([kind for _, kind in found], labels)
-    enough = KINDS[: KINDS.index(needed) + 1]
-    return replace(front_end, listens_for=needed), [voice or kind in enough for voice, kind in found]
-
-
-def _survey(front_end: FrontEnd, path: Path) -> Any:
-    result = read_one(front_end, False, path)
-    return result if isinstance(result, str) else (len(result[0]) > 0, result[1])
-
-
-def _fit_on_workers(
-    classifier: Any, address: str, front_end: FrontEnd, paths: list[Path], members: dict[str, Any]
-) -> None:
-    from thmm_ext.interop.dask import on_scheduler
-
-    with on_scheduler(address, [path.absolute() for path in paths], front_end) as workers:
-        classifier.fit_batches({label: workers.take(own) for label, own in members.items()}, background=True)
 
 
 def _on_segments(options: Namespace, split: str | None, dev: Any) -> tuple[AudioClassifier, int]:

@@ -4,6 +4,7 @@ The noise floor of each band is its morphological opening in time. That follows 
 every step between two such levels, so it does not matter how loud the noise is or whether it changes part way.
 """
 
+from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -68,18 +69,18 @@ def detect(samples: Samples, framing: Framing, wanted: str) -> Activity:
     # Echoes blur a pitch, so less is asked of a burst that stands far out.
     voiced = bursts[pitches + PER_DB * np.clip(rises - 12, 0, 10) > VOICED]
     anchors = {VOICE: voiced, BURSTS: bursts if len(bursts) else clicks}
-    found = {kind: _foreground(own, bursts, level, hop) for kind, own in anchors.items()}
-    kind = next((kind for kind, mask in found.items() if _stands_out(mask, level)), STEADY)
+    found = cache(lambda kind: _foreground(anchors[kind], bursts, level, hop))
+    kind = next((kind for kind in anchors if _stands_out(found(kind), level)), STEADY)
     if wanted == STEADY:
-        heard[rows] = level > np.quantile(level, 0.95) - STRONG_DB if kind == STEADY else found[BURSTS]
+        heard[rows] = level > _quantile(level, 0.95) - STRONG_DB if kind == STEADY else found(BURSTS)
         return Activity(heard, np.zeros_like(heard), kind)
-    heard[rows], near[rows] = found[wanted], found[wanted] | covered(anchors[wanted], len(rows))
+    heard[rows], near[rows] = found(wanted), found(wanted) | covered(anchors[wanted], len(rows))
     return Activity(heard, silent | ~ndimage.maximum_filter1d(near, _odd(2 * MARGIN_SECONDS / hop)), kind)
 
 
 def _stands_out(found: Mask, level: Values) -> bool:
     """A rattle that is no louder than the engine behind it does not make the engine silence."""
-    return bool(found.all() or (found.any() and level[found].max() > np.median(level[~found]) + HOLD_DB))
+    return bool(found.all() or (found.any() and level[found].max() > _quantile(level[~found], 0.5) + HOLD_DB))
 
 
 def _bursts(bands: Values, hop: float) -> tuple[Bounds, Values, Bounds]:
@@ -90,7 +91,7 @@ def _bursts(bands: Values, hop: float) -> tuple[Bounds, Values, Bounds]:
     found = runs((best := quick[:, -DECIDING_BANDS:].mean(axis=1)) > HOLD_DB)
     # Noise in a narrow band flutters as much, but faster than syllables come, and in few bands.
     rises = _peaks(np.maximum(slow[:, -DECIDING_BANDS:].mean(axis=1), quick.mean(axis=1)), found)
-    lasting, risen = np.diff(found)[:, 0] >= SHORTEST_SECONDS / hop, rises > ONSET_DB
+    lasting, risen = found[:, 1] - found[:, 0] >= SHORTEST_SECONDS / hop, rises > ONSET_DB
     clicks = found[~lasting & risen & (_peaks(best, found) > CLICK_DB)]
     return found[lasting & risen], rises[lasting & risen], clicks
 
@@ -110,16 +111,16 @@ def _foreground(anchors: Bounds, bursts: Bounds, level: Values, hop: float) -> M
     """The loud `anchors`, the other bursts beside them, and the short pauses between."""
     if not (found := covered(anchors, len(level))).any():
         return found
-    loud = np.quantile(level[found], 0.9)
+    loud = _quantile(level[found], 0.9)
     found = covered(anchors[_peaks(level, anchors) > loud - STRONG_DB], len(level))
     beside = ndimage.maximum_filter1d(found, _odd(2 * MARGIN_SECONDS / hop))
     found |= beside & covered(bursts[_peaks(level, bursts) > loud - RANGE_DB], len(level))
     found &= level > loud - TAIL_DB
     # A long vowel is its own floor. It belongs to a burst that it touches, unless nothing here is quieter.
-    strong = runs(found | (level > max(loud - SUSTAINED_DB, np.quantile(level, 0.02) + 2 * HOLD_DB)))
+    strong = runs(found | (level > max(loud - SUSTAINED_DB, _quantile(level, 0.02) + 2 * HOLD_DB)))
     found = covered(strong[_peaks(found, strong) > 0], len(level))
     pauses = runs(found).ravel()[1:-1].reshape(-1, 2)
-    return found | covered(pauses[np.diff(pauses)[:, 0] <= LONGEST_PAUSE_SECONDS / hop], len(level))
+    return found | covered(pauses[pauses[:, 1] - pauses[:, 0] <= LONGEST_PAUSE_SECONDS / hop], len(level))
 
 
 def _rises(bands: Values, hop: float) -> Values:
@@ -132,7 +133,8 @@ def _rises(bands: Values, hop: float) -> Values:
 
 def runs(mask: Mask) -> Bounds:
     """(runs, 2): the [start, stop) of each stretch of True."""
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    edged = np.concatenate([[False], mask, [False]])
+    return (edged[1:] != edged[:-1]).nonzero()[0].reshape(-1, 2)
 
 
 def covered(bounds: Bounds, n_frames: int) -> Mask:
@@ -144,6 +146,11 @@ def covered(bounds: Bounds, n_frames: int) -> Mask:
 
 def _peaks(values: Values | Mask, bounds: Bounds) -> Values:
     return np.maximum.reduceat(np.append(values, 0), bounds.ravel())[::2]
+
+
+def _quantile(values: Values, share: float) -> float:
+    """NumPy's takes ten times as long on the frames of a word."""
+    return float(np.interp(share * (len(values) - 1), np.arange(len(values)), np.sort(values)))
 
 
 def _decibels(power: Values, frames: float) -> Values:

@@ -31,10 +31,8 @@ class Timeline(NamedTuple):
         counts = np.append(0, self.heard[places].cumsum())
         silent = 2 * np.diff(counts[bounds])[:, 0] < np.diff(bounds)[:, 0]
         bounds = _off_long_cuts(bounds, silent, 1 + np.flatnonzero(np.diff(places) > LONG_CUT))
-        before, after = (
-            np.append(0, places + 1),
-            np.append(places, len(self.kept)),
-        )  # each boundary's two times
+        # A boundary at a cut has two times.
+        before, after = np.append(0, places + 1), np.append(places, len(self.kept))
         stops = np.where(silent, after[bounds[:, 1]], before[bounds[:, 1]])
         starts = np.where(silent, before[bounds[:, 0]], after[bounds[:, 0]])
         return np.column_stack([np.maximum(starts, np.append(0, stops[:-1])), stops])
@@ -68,8 +66,8 @@ class Shortened(NamedTuple):
 def shortened(audio: Path, front_end: FrontEnd, labels: Labels | None = None) -> Shortened:
     """No frames at all, if the front end expects a voice and there is neither one nor a labelled segment."""
     analysis, bounds = analyze_in_time(audio, front_end, labels)
-    kept = _kept(analysis.activity.idle, bounds)
     heard, idle, kind = analysis.activity
+    kept = _kept(idle, bounds)
     if heard.any() and _parted_when_idle(bounds, idle):
         kind = KINDS[KINDS.index(front_end.listens_for) + 1]
     bounds = None if bounds is None else np.append(0, kept.cumsum())[bounds]

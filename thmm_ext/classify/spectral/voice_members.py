@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from thmm_ext._progress import progress
+from thmm_ext.classify.holdout import cut
 from thmm_ext.classify.members import Task
 from thmm_ext.classify.neural_inputs import Distortion, Stream, stream
 from thmm_ext.classify.neural_network import Design, Network
@@ -32,7 +33,7 @@ GAIN = 7.0  # in nats of power: 30 dB
 TRIAL_EFFORT = 0.15
 POOL_ROWS = 150_000  # from which batches are drawn: frames of a few pieces in a row would be learnt by heart
 REUSE = 3  # times that an augmented frame is drawn, on average
-BLOCK = 32_768  # frames scored at once, in whole sequences
+BLOCK = 32_768  # frames scored at once
 
 
 @dataclass
@@ -52,6 +53,7 @@ class VoiceView:
         self, score: Callable[[FloatArray, IndexArray, Passband], Float64Array], batch: Batch
     ) -> Float64Array:
         """`score(frames, lengths, passband)` of the sequences that share a passband, put back in order."""
+        batch, owners = cut(whole := batch, -(-batch.lengths // BLOCK))
 
         def one(sequences: IndexArray) -> Float64Array:
             # Every frame is scored, which makes the result all but independent of where a voice begins.
@@ -67,7 +69,9 @@ class VoiceView:
             return np.concatenate(scores)[np.argsort(np.concatenate(list(groups.values())))]
 
         blocks = np.flatnonzero(np.diff(batch.offsets[:-1] // BLOCK)) + 1
-        return np.concatenate(parallel_map(one, np.split(np.arange(len(batch)), blocks)))
+        scores = np.concatenate(parallel_map(one, np.split(np.arange(len(batch)), blocks)))
+        shares = (batch.lengths / whole.lengths[owners])[:, None]
+        return np.add.reduceat(shares * scores, np.flatnonzero(np.diff(owners, prepend=-1)))
 
 
 @dataclass
