@@ -1,15 +1,7 @@
-"""Rebuild the tables of error rates: the baseline, the papers' methods, each addition and, for phones, the default.
-
-Each corpus runs in a process of its own, the default first, so that the time and memory are the default's.
-robustness.py measures the default for whole recordings.
-"""
+"""Rebuild the tables of error rates of the baselines, the papers' methods and our additions to them."""
 
 import argparse
-import resource
-import sys
-import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -27,7 +19,6 @@ from thmm_ext.inference.threads import parallel_map
 from thmm_ext.speech import FrontEnd
 
 Rows = Iterator[tuple[str, Any]]  # a system's name, and its labels for the reported items
-NEW_FEATURES = "baseline on the default's features"
 
 
 def left_right(emission: Any, n_states: int) -> Any:
@@ -82,7 +73,7 @@ def word_rows(corpus: Corpus) -> Rows:
     yield "HMM with neural emissions", fitted(left_right(te.NeuralNormal, 5)).predict(test)
 
 
-def phone_rows(default: Any, corpus: Corpus, new: Any) -> Rows:
+def phone_rows(corpus: Corpus) -> Rows:
     train, test = papers_frames(corpus, FrontEnd.phone(corpus.sample_rate))
     paper = paper_models(20)
     models = {
@@ -94,41 +85,22 @@ def phone_rows(default: Any, corpus: Corpus, new: Any) -> Rows:
         "HMM with neural emissions": left_right(te.NeuralNormal, 3),
     }
     together = te.SegmentClassifier(models, weights="equal", recognition=False).fit(train)
-    scores, ours = together.acoustic_scores(test), default.acoustic_scores(new)
+    scores = together.acoustic_scores(test)
     baseline, ldm, *others = [(name, chain(*together.predict(scores, name))) for name in models]
-    yield from [baseline, (NEW_FEATURES, chain(*default.predict(ours, "gmm-hmm"))), ldm]
+    yield from [baseline, ldm]
     together.combination_ = replace(together.combination_, weights=np.eye(len(models))[:2].mean(axis=0))
     yield from [("paper: GMM-HMM x LDM", chain(*together.predict(scores))), *others]
-    yield "network", chain(*default.predict(ours, "network"))
 
 
 def run(kind: str, root: Path, args: argparse.Namespace) -> None:
-    if kind != "phones":
+    if kind == "phones":
+        corpus = phones(root, args.dev, args.limit)
+    else:
         corpus = classes(
             root, args.dev, args.limit, args.hold if kind == "words" else None, kind == "speakers"
         )
-        print(f"\n### {root.name}, {'dev' if args.dev else 'test'}\n")
-        return table((speaker_rows if kind == "speakers" else word_rows)(corpus), corpus)
-    corpus = phones(root, args.dev, args.limit)
-    front_end, started = FrontEnd.auto(corpus.sample_rate, segments=True), time.perf_counter()
-    default = te.auto(segments=True, random_state=args.seed)
-    default.fit(corpus.train(front_end), corpus.labels)
-    trained = time.perf_counter()
-    found = default.predict(test := corpus.test(front_end))
-    seconds = front_end.hop * sum(len(item.frames) for item in test)
-    speed = seconds / (time.perf_counter() - trained)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    weights = ", ".join(f"{name} {weight:.2g}" for name, weight in default.weights_.items() if weight)
     print(f"\n### {root.name}, {'dev' if args.dev else 'test'}\n")
-    print(
-        f"From the audio files on, the default trains in {trained - started:.0f} s and {peak / 1e9:.1f} GB, "
-        f"and classifies at {speed:.0f}x real time. Its weights: {weights}.\n",
-        flush=True,
-    )
-    if args.save:
-        args.save.mkdir(parents=True, exist_ok=True)
-        te.save(default, args.save / f"{root.name}.thmm")
-    table(chain(phone_rows(default, corpus, test), [("**default**", chain(*found))]), corpus)
+    table({"speakers": speaker_rows, "words": word_rows, "phones": phone_rows}[kind](corpus), corpus)
 
 
 def table(rows: Rows, corpus: Corpus) -> None:
@@ -160,17 +132,12 @@ def main() -> None:
         parser.add_argument(f"--{kind}", nargs="+", type=Path, default=[], metavar="DIR", help=text)
     parser.add_argument("--dev", action="store_true", help="report on dev, or on part of train, not on test")
     parser.add_argument("--hold", help="with --dev, a pattern for the names of the word files to report on")
-    parser.add_argument(
-        "--save", type=Path, metavar="DIR", help="keep each fitted default, for thmm_ext.load"
-    )
-    parser.add_argument("--seed", type=int, default=0, help="of the default")
     parser.add_argument("--limit", type=int, help="use only so many utterances, or classes and files of each")
     args = parser.parse_args()
     if not (jobs := [(kind, root) for kind in kinds for root in getattr(args, kind)]):
         parser.error("give a corpus with --speakers, --words or --phones")
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        for kind, root in jobs:
-            pool.submit(run, kind, root, args).result()
+    for kind, root in jobs:
+        run(kind, root, args)
 
 
 if __name__ == "__main__":

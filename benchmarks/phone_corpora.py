@@ -29,9 +29,9 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return found
 
 
-def load(root: Path, split: str, limit: int | None, front_end: FrontEnd | None = None) -> Corpus:
+def load(root: Path, split: str, limit: int | None) -> Corpus:
     """If the report is on the development split, or there is none, scales are fitted on part of training."""
-    front_end = front_end or replace(FrontEnd.phone(), silence="keep")  # as in the paper
+    front_end = replace(FrontEnd.phone(), silence="keep")  # as in the paper
 
     def read(name: str) -> list[Utterance]:
         return load_utterances(segment_corpus(root, name)[:limit], front_end)

@@ -1,16 +1,13 @@
 """Phone recognition without given boundaries: errors, speed, the cost of pruning, and alignment."""
 
 import time
-from pathlib import Path
 
 import numpy as np
 from phone_corpora import Corpus, load, paper_models, parser
 
-import thmm_ext as te
 from thmm_ext.classify.decoder import Decoder
 from thmm_ext.classify.evaluation import edit_errors, fold
 from thmm_ext.classify.segment import SegmentClassifier
-from thmm_ext.speech import FrontEnd
 
 WIDER = 2  # times the beam
 
@@ -44,9 +41,6 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--components", type=int, default=20)
     options.add_argument("--flat", action="store_true", help="also train the GMM-HMM from transcripts alone")
-    options.add_argument(
-        "--defaults", type=Path, metavar="DIR", help="where accuracy.py --save put its models"
-    )
     args = options.parse_args()
     for root in args.corpora:
         corpus = load(root, args.split, args.limit)
@@ -54,9 +48,6 @@ def main() -> None:
         print("|---" * 6 + "|")
         for name, classifier in systems(args.components).items():
             report(name, classifier.fit(corpus.train, dev=corpus.dev), corpus)
-        own = load(root, args.split, args.limit, FrontEnd.auto(FrontEnd.phone().sample_rate, segments=True))
-        saved = args.defaults and te.load(args.defaults / f"{root.name}.thmm")
-        report("**default**", saved or te.auto(segments=True).fit(own.train), own)
         if args.flat:
             flat = systems(args.components)["gmm-hmm"]
             flat.fit([u.frames for u in corpus.train], [u.labels for u in corpus.train])

@@ -105,7 +105,9 @@ def print_row(*cells: Any) -> None:
 
 
 def spread(values: Any) -> str:
-    return f"{np.mean(values):.1f}" + f" ({np.min(values):.1f} to {np.max(values):.1f})" * (len(values) > 1)
+    return f"{np.mean(values):.1f}" + f" ({np.min(values):.1f} to {np.max(values):.1f})" * bool(
+        np.ptp(values)
+    )
 
 
 def conditions_table(
