@@ -4,7 +4,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from thmm_ext.cli import main
+from thmm_ext.cli import main, status
 
 RATE = 8000
 PITCHES = {"high": 2400, "low": 300, "средний": 1100}
@@ -72,13 +72,15 @@ class Result(NamedTuple):
 
 
 @pytest.fixture
-def thmm(capsys):
+def thmm(capsys, monkeypatch):
+    monkeypatch.setattr(status, "IN_LOG", (1e4, 1e4))  # or a slow machine would add lines of progress
+
     def run(*arguments):
         capsys.readouterr()
         try:
-            status = main(arguments)
+            code = main(arguments)
         except SystemExit as stop:
-            status = stop.code
-        return Result(status, *capsys.readouterr())
+            code = stop.code
+        return Result(code, *capsys.readouterr())
 
     return run

@@ -22,7 +22,7 @@ def test_reading_ahead_gives_the_same_model_and_a_closed_pipe_is_quiet(voices, v
     arguments = ["train", voices, "-o", tmp_path / "m", "--model", "temporal-gmm", "--components", "2"]
     with subprocess.Popen([*THMM, *arguments], **PIPES) as process:
         process.stdout.close()
-        assert process.stderr.read() == ""
+        assert not [line for line in process.stderr if not line.startswith("thmm train 0:")]  # progress
     assert (tmp_path / "m").read_bytes() == voice_model.read_bytes()
 
 
