@@ -14,8 +14,8 @@ from sklearn.mixture import GaussianMixture
 from threadpoolctl import threadpool_limits
 
 import thmm_ext as te
-from thmm_ext.classify.evaluation import error_rate, fold_pairs, mcnemar
 from thmm_ext.inference.threads import parallel_map
+from thmm_ext.metrics import error_rate, fold_pairs, mcnemar
 from thmm_ext.speech import FrontEnd
 
 Rows = Iterator[tuple[str, Any]]  # a system's name, and its labels for the reported items

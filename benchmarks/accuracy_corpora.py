@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from thmm_ext import speech
-from thmm_ext.classify.evaluation import TIMIT_39
+from thmm_ext.metrics import TIMIT_39
 from thmm_ext.speech.features import map_in_threads
 
 

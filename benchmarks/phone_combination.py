@@ -10,9 +10,9 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from phone_corpora import Corpus, load, paper_models, parser
 
-from thmm_ext.classify.combine import RULES
-from thmm_ext.classify.evaluation import error_rate, fold_pairs, mcnemar
+from thmm_ext.classify.ensemble.rules import RULES
 from thmm_ext.classify.segment import PAPER, SegmentClassifier
+from thmm_ext.metrics import error_rate, fold_pairs, mcnemar
 
 FITTED = dict.fromkeys(["duration_scale", "language_scale", "posterior_scale", "weights"])
 SETTINGS = {"the paper's values": {name: PAPER[name] for name in FITTED}, "fitted values": FITTED}

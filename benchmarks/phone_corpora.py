@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from thmm_ext.classify.evaluation import TIMIT_39
+from thmm_ext.metrics import TIMIT_39
 from thmm_ext.models.ldm import LinearDynamicModel
 from thmm_ext.models.temporal_hmm import TemporalHMM
 from thmm_ext.speech import FrontEnd, Utterance, load_utterances, segment_corpus, splits

@@ -5,9 +5,9 @@ import time
 import numpy as np
 from phone_corpora import Corpus, load, paper_models, parser
 
-from thmm_ext.classify.decoder import Decoder
-from thmm_ext.classify.evaluation import edit_errors, fold
 from thmm_ext.classify.segment import SegmentClassifier
+from thmm_ext.classify.segment.decoder import Decoder
+from thmm_ext.metrics import edit_errors, fold
 
 WIDER = 2  # times the beam
 

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
 from thmm_ext import SequenceClassifier, TemporalGMM
-from thmm_ext.classify.evaluation import error_rate, mcnemar
+from thmm_ext.metrics import error_rate, mcnemar
 from thmm_ext.speech import FrontEnd, choose_sample_rate, class_corpus
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).with_name("api.md")
-MODULES = ("", ".classify.evaluation", ".speech", ".datasets", ".plot", ".testing")
+MODULES = ("", ".metrics", ".speech", ".datasets", ".plot", ".testing")
 INTRODUCTION = """# API reference
 
 Built from the docstrings by `python docs/build_api.py`. A method that several classes inherit is listed once,

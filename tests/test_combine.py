@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.stats import entropy
 
-from thmm_ext.classify.combine import RULES, combine, log_combine
+from thmm_ext.classify.ensemble.rules import RULES, combine, log_combine
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

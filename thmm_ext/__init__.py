@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from thmm_ext.classify.auto import auto as auto
-    from thmm_ext.classify.combine import combine as combine
-    from thmm_ext.classify.decoder import Decoder as Decoder
-    from thmm_ext.classify.neural import NeuralClassifier as NeuralClassifier
-    from thmm_ext.classify.neural import NeuralScorer as NeuralScorer
-    from thmm_ext.classify.segment import SegmentClassifier as SegmentClassifier
-    from thmm_ext.classify.segment_context import InContext as InContext
-    from thmm_ext.classify.sequence import SequenceClassifier as SequenceClassifier
-    from thmm_ext.classify.sequence_combined import CombinedClassifier as CombinedClassifier
+    from thmm_ext.classify.auto.classifier import auto as auto
+    from thmm_ext.classify.ensemble.classifier import CombinedClassifier as CombinedClassifier
+    from thmm_ext.classify.ensemble.rules import combine as combine
+    from thmm_ext.classify.networks import NeuralClassifier as NeuralClassifier
+    from thmm_ext.classify.networks import NeuralScorer as NeuralScorer
+    from thmm_ext.classify.segment.classifier import SegmentClassifier as SegmentClassifier
+    from thmm_ext.classify.segment.context import InContext as InContext
+    from thmm_ext.classify.segment.decoder import Decoder as Decoder
+    from thmm_ext.classify.sequence.classifier import SequenceClassifier as SequenceClassifier
     from thmm_ext.emissions.conditional import ConditionalEmission as ConditionalEmission
     from thmm_ext.emissions.neural import NeuralNormal as NeuralNormal
     from thmm_ext.emissions.temporal import AutoregressiveNormal as AutoregressiveNormal
@@ -34,22 +34,22 @@ if TYPE_CHECKING:
 # Importing pomegranate takes seconds, which `thmm --help` must not, so each name is loaded when first used.
 _HOMES = {
     "AutoregressiveNormal": "emissions.temporal",
-    "CombinedClassifier": "classify.sequence_combined",
+    "CombinedClassifier": "classify.ensemble.classifier",
     "ConditionalEmission": "emissions.conditional",
-    "Decoder": "classify.decoder",
-    "InContext": "classify.segment_context",
+    "Decoder": "classify.segment.decoder",
+    "InContext": "classify.segment.context",
     "LinearDynamicModel": "models.ldm",
-    "NeuralClassifier": "classify.neural",
+    "NeuralClassifier": "classify.networks",
     "NeuralNormal": "emissions.neural",
-    "NeuralScorer": "classify.neural",
+    "NeuralScorer": "classify.networks",
     "Quantizer": "models.quantizer",
-    "SegmentClassifier": "classify.segment",
-    "SequenceClassifier": "classify.sequence",
+    "SegmentClassifier": "classify.segment.classifier",
+    "SequenceClassifier": "classify.sequence.classifier",
     "TemporalCategorical": "emissions.temporal",
     "TemporalGMM": "models.temporal_gmm",
     "TemporalHMM": "models.temporal_hmm",
-    "auto": "classify.auto",
-    "combine": "classify.combine",
+    "auto": "classify.auto.classifier",
+    "combine": "classify.ensemble.rules",
     "AsRows": "interop.rows",
     "pad_rows": "interop.rows",
     "seeded_mixture": "interop.rows",
@@ -60,7 +60,7 @@ _HOMES = {
     "load": "interop.saving",
     "save": "interop.saving",
 }
-_MODULES = ("datasets", "plot", "speech", "testing")
+_MODULES = ("datasets", "metrics", "plot", "speech", "testing")
 
 __all__ = list(_HOMES)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri
 
 from thmm_ext._extras import require
-from thmm_ext.classify.evaluation import confusion_matrix, det_curve, equal_error_rate
+from thmm_ext.metrics import confusion_matrix, det_curve, equal_error_rate
 
 __all__ = ["bands", "confusion", "det", "history", "posteriors", "states", "transitions"]
 

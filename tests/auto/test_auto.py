@@ -8,9 +8,9 @@ from sklearn.exceptions import NotFittedError
 
 import thmm_ext as te
 from tests.auto.signals import ramps, utterances
-from thmm_ext.classify.auto_views import View
-from thmm_ext.classify.auto_weights import fit_weights
-from thmm_ext.classify.holdout import folds
+from thmm_ext.classify.auto.transform import Transform
+from thmm_ext.classify.ensemble.weights import fit_fusion
+from thmm_ext.classify.holdout import Labelled
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.speech import FrontEnd
 
@@ -63,11 +63,14 @@ def test_the_segment_default_classifies_and_recognises(tmp_path):
     assert te.Decoder(classifier).score([np.vstack(segments) for segments in X], y) >= 0.95
 
 
-def test_views_of_cepstra_ignore_the_gain():
+def test_transforms_of_cepstra_ignore_the_gain():
     samples = np.random.default_rng(5).normal(0, 0.05, 4000) * np.hanning(4000).clip(0.2)
     loud, soft = (as_batch([FrontEnd.auto(8000)(gain * samples)]) for gain in (1, 0.1))
-    for view in View.plain(loud, relative=True), View.outline(loud, cepstra=True).course(loud):
-        assert view(soft).frames == pytest.approx(view(loud).frames, abs=1e-2)
+    for transform in (
+        Transform.standardized(loud, relative=True),
+        Transform.reduced(loud, cepstra=True).with_deltas(loud),
+    ):
+        assert transform(soft).frames == pytest.approx(transform(loud).frames, abs=1e-2)
 
 
 def test_weights_recover_the_true_posterior_and_drop_noise():
@@ -75,14 +78,14 @@ def test_weights_recover_the_true_posterior_and_drop_noise():
     first, second, noise = 2 * rng.standard_normal((3, 4000, 4))
     labels = (softmax(first + second, axis=1).cumsum(axis=1) < rng.random((4000, 1))).sum(axis=1)
     scores = np.array([100 * first, second / 100, noise])
-    weights = fit_weights(scores - scores.max(axis=2, keepdims=True), np.zeros(4), labels)
+    weights = fit_fusion(scores - scores.max(axis=2, keepdims=True), np.zeros(4), labels)
     assert weights == pytest.approx([0.01, 100, 0], rel=0.1)
 
 
 def test_a_fold_is_one_speaker_across_all_classes():
     labels, speakers = np.tile(np.arange(4), 30), np.repeat(np.arange(3), 40)
     X = (rng := np.random.default_rng(7)).normal(0, 0.1, (120, 5, 2)) + (labels + speakers)[:, None, None]
-    held = folds(as_batch(X), labels, rng)
+    held = Labelled(as_batch(X), labels).folds(rng)
     assert sorted(speakers[rows].tolist() for rows in held) == [[speaker] * 40 for speaker in range(3)]
 
 
@@ -90,5 +93,5 @@ def test_a_fold_is_one_speaker_across_all_classes():
 @given(st.lists(st.integers(1, 7), min_size=2, max_size=4))
 def test_every_class_keeps_half_of_its_examples(counts):
     labels, rng = np.repeat(np.arange(len(counts)), counts), np.random.default_rng(8)
-    for rows in folds(as_batch(rng.standard_normal((len(labels), 3, 2))), labels, rng):
+    for rows in Labelled(as_batch(rng.standard_normal((len(labels), 3, 2))), labels).folds(rng):
         assert (2 * np.bincount(labels[rows], minlength=len(counts)) <= counts).all()

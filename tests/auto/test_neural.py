@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 import thmm_ext as te
 from tests.auto.signals import ramps, utterances
-from thmm_ext.classify import neural_network
-from thmm_ext.classify.neural_inputs import filled
-from thmm_ext.classify.segment_data import as_segments, as_utterances
-from thmm_ext.emissions.layers import Convolution
+from thmm_ext.classify.features import interpolated
+from thmm_ext.classify.segment.data import as_segments, as_utterances
 from thmm_ext.inference.validation import as_batch
+from thmm_ext.neural import network
+from thmm_ext.neural.layers import Convolution
 
 
 def test_a_convolution_is_the_sum_over_its_taps():
@@ -27,11 +27,11 @@ def test_gaps_are_filled_within_each_sequence(values):
     for x in X:
         seen = np.flatnonzero(~np.isnan(x))
         expected += [*(np.interp(np.arange(len(x)), seen, x[seen, 0]) if len(seen) else np.zeros(len(x)))]
-    assert filled(as_batch(X)).frames[:, 0] == pytest.approx(expected, abs=1e-9)
+    assert interpolated(as_batch(X)).frames[:, 0] == pytest.approx(expected, abs=1e-9)
 
 
 def test_a_seed_decides_the_network_whatever_the_threads_and_torch_is_left_alone(threads, monkeypatch):
-    monkeypatch.setattr(neural_network, "PART", 64)  # so that even this batch is shared out
+    monkeypatch.setattr(network, "PART", 64)  # so that even this batch is shared out
     X, y = ramps((10, 10), rng := np.random.default_rng(1))
     state, found = torch.get_rng_state(), []
     for n, seed in (1, 0), (2, 0), (2, 1):

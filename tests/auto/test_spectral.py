@@ -8,9 +8,9 @@ from scipy.stats import multivariate_normal
 import thmm_ext as te
 from tests.voices import RATE, SPEAKERS, chatter, noise, padded, say
 from thmm_ext._cepstra import to_power
-from thmm_ext.classify.spectral import augmentation
-from thmm_ext.classify.spectral.mixture import AdaptedMixture
-from thmm_ext.classify.spectral.passband import Passband
+from thmm_ext.classify.auto.spectral import augmentation
+from thmm_ext.classify.auto.spectral.passband import Passband
+from thmm_ext.classify.auto.spectral.ubm import AdaptedUBM
 from thmm_ext.speech import AudioClassifier, FrontEnd
 
 FRONT_END = FrontEnd.auto(RATE)
@@ -73,7 +73,7 @@ def test_simulated_noise_is_like_noise_added_to_the_waveform():
 def test_the_mixtures_ratio_is_that_of_its_marginal_gaussians(band):
     rng, labels, width = np.random.default_rng(5), np.arange(900) % 3, len(band.mask()) - 1
     frames = (rng.standard_normal((900, width)) + 0.2 * labels[:, None]).astype(np.float32)
-    mixture = AdaptedMixture.of(frames, labels, 1, 2, rng)  # so few components that each takes every frame
+    mixture = AdaptedUBM.fit(frames, labels, 1, 2, rng)  # so few components that each takes every frame
     inside, x, expected = band.mask()[:-1], frames[:7], np.zeros(3)
     for mean, covariance, offsets, shares in zip(
         mixture.means, mixture.covariances, mixture.offsets, mixture.log_shares, strict=True

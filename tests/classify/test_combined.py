@@ -15,7 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import thmm_ext as te
 from tests.classify.examples import QUICK, G, corpus
-from thmm_ext.classify.combine import RULES
+from thmm_ext.classify.ensemble.rules import RULES
 
 
 def halves(n, seed):

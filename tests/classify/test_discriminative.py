@@ -11,7 +11,7 @@ from scipy.stats import norm
 import thmm_ext as te
 from tests.classify.examples import MODELS, QUICK, G, H, corpus, sticky
 from thmm_ext.classify.discriminative import train_mmi
-from thmm_ext.classify.per_class import fit_per_class, score_per_class
+from thmm_ext.classify.sequence.per_class import fit_per_class, score_per_class
 from thmm_ext.inference.validation import as_batch
 
 

@@ -1,4 +1,4 @@
-"""What classifiers learn from a trial: calibration, verification and "none of these"."""
+"""What classifiers learn from held-out data: calibration, verification and "none of these"."""
 
 import numpy as np
 import pytest
@@ -10,8 +10,8 @@ from scipy.special import expit, logsumexp
 
 import thmm_ext as te
 from tests.classify.examples import G, H
-from thmm_ext.classify import holdout
-from thmm_ext.classify.verification import Comparison, Strangers, _against_others
+from thmm_ext.classify.holdout import Labelled, hold_out
+from thmm_ext.classify.sequence.verification import OutOfSetCalibration, TrialScores, _against_others
 from thmm_ext.inference.validation import as_batch
 
 
@@ -57,18 +57,25 @@ def test_one_long_sequence_a_class_is_enough_to_calibrate_on():
 def test_copies_of_a_sequence_are_one_and_order_does_not_matter(order, repeats):
     X, y = speakers(range(3), 8, np.random.default_rng(1), 5)
     rows = [*order, *repeats]
-    plain, labels = holdout.without_repeats(as_batch(X), np.array(y))
-    merged, same = holdout.without_repeats(as_batch([X[i] for i in rows]), np.array(y)[rows])
+    plain, labels = Labelled(as_batch(X), np.array(y)).deduplicated()
+    merged, same = Labelled(as_batch([X[i] for i in rows]), np.array(y)[rows]).deduplicated()
     assert np.array_equal(merged.frames, plain.frames) and np.array_equal(labels, same)
     assert merged.weighted_frames == 5 * len(rows)
 
 
-def test_strangers_recover_the_true_likelihood_ratio():
+def test_holding_out_skips_what_would_exceed_a_quota():
+    transcripts, order, quotas = [[0, 0, 1], [0, 1], [1], [0], [2]], np.arange(5), np.array([2, 2, 1])
+    assert hold_out(order, transcripts, quotas).tolist() == [0, 2, 4]
+    assert hold_out(order[::-1], transcripts, quotas, most=4).tolist() == [4, 3, 2, 1]
+    assert hold_out(order, np.array([1, 1, 1, 0, 0]), quotas, most=3).tolist() == [0, 1, 3]
+
+
+def test_out_of_set_calibration_recovers_the_true_likelihood_ratio():
     # Scores from N(3, 1) against N(1, 1) have the log-likelihood ratio 2 (score - 2).
     rng, true = np.random.default_rng(2), np.tile(np.eye(4, dtype=bool), (3000, 1))
     ratios, lengths = rng.normal(1 + 2 * true), np.full(len(true), 50)
-    compared = Comparison(ratios, ratios, ratios, lengths, ratios)
-    assert Strangers.of(compared, true)(compared) == approx(2 * (ratios - 2), abs=0.3)
+    compared = TrialScores(ratios, ratios, ratios, lengths, ratios)
+    assert OutOfSetCalibration.fit(compared, true)(compared) == approx(2 * (ratios - 2), abs=0.3)
 
 
 @given(st.lists(st.floats(-500, 500), min_size=2, max_size=5))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import thmm_ext as te
-from thmm_ext.classify.combine import RULES
+from thmm_ext.classify.ensemble.rules import RULES
 from thmm_ext.cli import options
 from thmm_ext.inference import chunks
 from thmm_ext.speech import FrontEnd, store

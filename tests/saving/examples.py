@@ -13,7 +13,7 @@ import numpy as np
 from pomegranate.distributions import Exponential, IndependentComponents, Normal
 
 import thmm_ext as te
-from thmm_ext.classify.neural import DESIGNS
+from thmm_ext.neural.network import DESIGNS
 from thmm_ext.speech import AudioClassifier, FrontEnd
 
 FILES = Path(__file__).parent / "files"

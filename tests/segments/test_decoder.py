@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from thmm_ext.classify import decoder_search
-from thmm_ext.classify.decoder import Decoder
 from thmm_ext.classify.segment import SegmentClassifier
+from thmm_ext.classify.segment.decoder import Decoder
+from thmm_ext.decode import search
 from thmm_ext.models.temporal_hmm import TemporalHMM
 
 
@@ -52,8 +52,8 @@ def test_a_long_recording_with_a_long_pause_is_searched_in_windows(classifier, c
     segments, labels = test.X[0], test.y[0]
     segments[labels.index("pause", 20)] = np.random.default_rng(0).normal([4, -4], 0.5, (1500, 2))
     whole = Decoder(classifier).decode([np.concatenate(segments)])[0]
-    monkeypatch.setattr(decoder_search, "WINDOW", 200)
-    monkeypatch.setattr(decoder_search, "MARGIN", 30)
+    monkeypatch.setattr(search, "WINDOW", 200)
+    monkeypatch.setattr(search, "MARGIN", 30)
     cut = Decoder(classifier).n_best([np.concatenate(segments)], 3)[0][0]
     assert whole.labels == cut.labels == labels
     assert cut.bounds == approx(whole.bounds, abs=2)

@@ -1,4 +1,4 @@
-"""Durations, m-grams, and decisions over segments whose boundaries are known."""
+"""Durations, n-grams, and decisions over segments whose boundaries are known."""
 
 from itertools import product
 
@@ -10,12 +10,12 @@ from pytest import approx
 from scipy.special import log_softmax, softmax
 from scipy.stats import lognorm
 
-from thmm_ext.classify.combine import RULES
-from thmm_ext.classify.segment_graph import LabelGraph, Scales
-from thmm_ext.classify.weights import apply_weights, fit_temperature, fit_weights
-from thmm_ext.inference import semimarkov_graph
-from thmm_ext.models.durations import LogGaussianDurations
-from thmm_ext.models.mgram import MGram
+from thmm_ext.classify.calibration import fit_temperature
+from thmm_ext.classify.ensemble.rules import RULES
+from thmm_ext.classify.ensemble.weights import apply_weights, fit_weights
+from thmm_ext.decode.durations import LogGaussianDurations
+from thmm_ext.decode.ngram import NGram
+from thmm_ext.decode.segment_lattice import Scales, SegmentLattice
 
 
 def witten_bell(sequences, n_labels, history, symbol, smoothing):
@@ -48,8 +48,8 @@ def test_decoding_and_posteriors_match_enumeration(order, seed, smoothing, langu
     sequences = [tuple(rng.integers(3, size=n).tolist()) for n in lengths * 3]
     acoustic, durations = 5 * rng.normal(size=(2, 7, 3))
     offsets, scales = np.cumsum([0, *lengths]), Scales(1.5, language_scale, 3.0)
-    graph = LabelGraph(durations, offsets, MGram.estimate(sequences, 3, order, smoothing))
-    best, posteriors = graph.best(acoustic, scales), graph.posteriors(acoustic, scales)
+    lattice = SegmentLattice(durations, offsets, NGram.estimate(sequences, 3, order, smoothing))
+    best, posteriors = lattice.best(acoustic, scales), lattice.posteriors(acoustic, scales)
     for start, n in zip(offsets, lengths, strict=False):
         rows, paths = np.arange(start, start + n), np.array(list(product(range(3), repeat=n)))
         language = np.array(
@@ -65,22 +65,22 @@ def test_decoding_and_posteriors_match_enumeration(order, seed, smoothing, langu
 
 @pytest.mark.parametrize("order", [2, 3])
 def test_an_utterance_that_an_unsmoothed_model_forbids_is_named(order):
-    graph = LabelGraph(np.zeros((5, 2)), np.array([0, 2, 5]), MGram.estimate([[0, 1]], 2, order, 0))
+    lattice = SegmentLattice(np.zeros((5, 2)), np.array([0, 2, 5]), NGram.estimate([[0, 1]], 2, order, 0))
     with pytest.raises(ValueError, match=r"utterance 1.*smoothing"):
-        graph.best(np.zeros((5, 2)), Scales())
+        lattice.best(np.zeros((5, 2)), Scales())
 
 
 def test_dropping_histories_that_are_far_behind_changes_next_to_nothing(monkeypatch):
     rng = np.random.default_rng(0)
-    language = MGram.estimate(rng.integers(12, size=(200, 20)), 12, order=4)
-    graph, acoustic = (
-        LabelGraph(np.zeros((30, 12)), np.array([0, 30]), language),
+    language = NGram.estimate(rng.integers(12, size=(200, 20)), 12, order=4)
+    lattice, acoustic = (
+        SegmentLattice(np.zeros((30, 12)), np.array([0, 30]), language),
         30 * rng.normal(size=(30, 12)),
     )
-    best, posteriors = graph.best(acoustic, Scales()), graph.posteriors(acoustic, Scales())
-    monkeypatch.setattr(semimarkov_graph, "CROWD", 10**6)
-    assert 0 < np.abs(posteriors - graph.posteriors(acoustic, Scales())).max() < 1e-3
-    assert (best == graph.best(acoustic, Scales())).all()
+    best, posteriors = lattice.best(acoustic, Scales()), lattice.posteriors(acoustic, Scales())
+    monkeypatch.setattr("thmm_ext.inference.lattice.lattice.MAX_HISTORIES", 10**6)
+    assert 0 < np.abs(posteriors - lattice.posteriors(acoustic, Scales())).max() < 1e-3
+    assert (best == lattice.best(acoustic, Scales())).all()
 
 
 def test_durations_are_log_normal_and_survive_one_example():

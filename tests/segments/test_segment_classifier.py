@@ -10,10 +10,10 @@ from pytest import approx
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 
-from thmm_ext.classify.combine import RULES, combine
-from thmm_ext.classify.decoder import Decoder
+from thmm_ext.classify.ensemble.rules import RULES, combine
 from thmm_ext.classify.segment import PAPER, SegmentClassifier
-from thmm_ext.classify.segment_data import as_segments, as_utterances
+from thmm_ext.classify.segment.data import as_segments, as_utterances
+from thmm_ext.classify.segment.decoder import Decoder
 from thmm_ext.classify.segment_scorers import FrameScorer, Scorer
 from thmm_ext.models.temporal_gmm import TemporalGMM
 from thmm_ext.models.temporal_hmm import TemporalHMM

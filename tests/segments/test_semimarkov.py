@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy.special import logsumexp
 
+from thmm_ext.decode.ngram import NGram
 from thmm_ext.inference import semimarkov, semimarkov_search
+from thmm_ext.inference.lattice.first_pass import FirstPass, LabelChains
+from thmm_ext.inference.lattice.lattice import Lattice
 from thmm_ext.inference.semimarkov import Counts, SemiMarkov, Sequence
-from thmm_ext.inference.semimarkov_graph import Graph
-from thmm_ext.inference.semimarkov_search import FirstPass, LabelChains
-from thmm_ext.models.mgram import MGram
 
 seeds = st.integers(0, 2**32 - 1)
 quick = settings(max_examples=25, deadline=None, derandomize=True)
@@ -109,11 +109,11 @@ def test_pieces_change_nothing(monkeypatch):
 @given(seeds, st.integers(1, 5), st.integers(1, 4), st.sampled_from([0.0, 1.0]))
 def test_graph_matches_enumeration(seed, length, order, smoothing):
     rng = np.random.default_rng(seed)
-    language = MGram.estimate(
+    language = NGram.estimate(
         [rng.integers(2, size=rng.integers(1, 5)) for _ in range(4)], 2, order, smoothing
     )
     arcs = [(start, stop, j) for stop in range(length + 1) for start in range(stop) for j in range(2)]
-    graph, scores = Graph(*np.array(arcs, np.int32).T.copy(), length), weights(rng, len(arcs), zeros=0.1)
+    graph, scores = Lattice(*np.array(arcs, np.int32).T.copy(), length), weights(rng, len(arcs), zeros=0.1)
     shares, tops = np.zeros(len(arcs)), {}
     for segments in segmentations(length, 2):
         used, labels = [arcs.index(arc) for arc in segments], tuple(j for *_, j in segments)
@@ -160,7 +160,7 @@ def test_the_first_pass_keeps_exactly_the_arcs_within_its_beam(seed, length, bea
     found = FirstPass(chains, f, bigram)
     assert list(zip(*found.best()[:3], strict=True)) in [path for score, path in scored if score > top - 1e-9]
     expected = {arc for score, segments in scored if score >= top - beam - 1e-9 for arc in segments}
-    assert set(zip(*found.graph(beam)[:3], strict=True)) == expected
+    assert set(zip(*found.lattice(beam)[:3], strict=True)) == expected
     assert chains.score(f, *np.array(list(arcs)).T) == approx(list(arcs.values()))
 
 
@@ -188,11 +188,11 @@ def test_a_band_finds_the_whole_alignment():
 def test_frames_that_say_nothing_give_a_graph_of_bounded_size():
     chains = LabelChains(np.zeros((20, 1)), np.zeros((20, 1, 1)), np.zeros((20, 1)))
     found = FirstPass(chains, np.zeros((200, 20, 1)), (np.zeros(20), np.zeros((20, 20)), np.zeros(20)))
-    assert 0 < len(found.graph(5.0).starts) <= semimarkov_search.DENSEST * 200
+    assert 0 < len(found.lattice(5.0).starts) <= semimarkov_search.DENSEST * 200
 
 
 def test_arcs_outside_the_graph_are_refused():
-    automaton = MGram.estimate([[0]], 1).automaton
+    automaton = NGram.estimate([[0]], 1).automaton
     for arc in ([0, 3, 0], [1, 1, 0], [0, 1, 1], [-1, 1, 0]):
         with pytest.raises(ValueError, match="Arc 0"):
-            Graph(*np.array(arc, np.int32)[:, None], 2).best(np.zeros(1), automaton)
+            Lattice(*np.array(arc, np.int32)[:, None], 2).best(np.zeros(1), automaton)

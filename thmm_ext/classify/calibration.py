@@ -1,24 +1,26 @@
-"""Scaling log scores on held-out data, so that their softmax can be believed."""
+"""Temperature scaling of log scores, and the loss by which every scale and weight is fitted."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import log_softmax, softmax
+from scipy.optimize import minimize
+from scipy.special import log_softmax
 
-from thmm_ext.classify.weights import fit_positive, loss, overconfidence, typical_margin
 from thmm_ext.inference.batch import Float64Array, IndexArray
 
-CHANCE = 4.0  # nats that fitting two numbers may gain on models that are right already
-MODEST = 6.0  # nats; a few held-out sequences cannot show that a larger lead is earned
+POSTERIOR_FLOOR = 1e-3  # a wrong reference label, scored thousands of nats down, must not decide a fit
+MAX_LOG_CHANGE = 7.0  # of a fitted value from its start
+CHANCE_GAIN = 4.0  # nats that fitting two numbers may gain on models that are calibrated already
+MODEST_MARGIN = 6.0  # nats; a few held-out sequences cannot show that a larger margin is calibrated
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Scores are divided by `temperature * frames ** power`.
+    """Divides scores by `temperature * frames ** power`.
 
-    A model that misses how frames depend on each other counts the same evidence again in each, so its
-    overconfidence grows with a sequence's length.
+    A model that ignores correlation between frames grows more overconfident with a sequence's length.
     """
 
     temperature: float = 1.0
@@ -28,36 +30,69 @@ class Calibration:
         return scores / (self.temperature * lengths[:, None] ** float(self.power))
 
 
-def fit_calibration(
-    scores: Float64Array, lengths: IndexArray, labels: IndexArray, log_priors: Any = 0.0, wary: bool = False
-) -> Calibration:
-    """The calibration of (items, classes) scores under which, with `log_priors`, the labels are likeliest.
+def cross_entropy(true_posteriors: Float64Array) -> float:
+    """Summed over the items, and bounded for each."""
+    return float(-np.log(true_posteriors + POSTERIOR_FLOOR).sum())
 
-    A `wary` one allows for errors too rare to have shown.
-    """
-    rows, usual = np.arange(len(labels)), float(np.exp(np.log(lengths).mean()))
+
+def median_margin(scores: Float64Array) -> float:
+    """Median margin between the top two scores. Dividing by it puts models on one scale."""
+    top = np.sort(scores, axis=1)[:, -2:]
+    margins = np.ptp(top[np.isfinite(top[:, 0])], axis=1)
+    return float(np.median(margins[margins > 0])) if margins.any() else 1.0
+
+
+def fit_positive(objective: Callable[[Float64Array], float], start: Any, n_items: int) -> Float64Array:
+    """The positive values that minimise a summed loss, under a weak log-normal prior around `start`."""
+    start = np.asarray(start, np.float64)
+
+    def penalised(logs: Float64Array) -> float:
+        # The first step is the gradient itself. On the mean loss it is so short that the search stops there.
+        return 20 * (objective(start * np.exp(logs)) + 0.25 * float(logs @ logs)) / n_items
+
+    if not len(start):
+        return start
+    options = {"maxiter": 25, "eps": 1e-5, "ftol": 1e-4, "gtol": 3e-3}
+    bounds = [(-MAX_LOG_CHANGE, MAX_LOG_CHANGE)] * len(start)
+    found = minimize(penalised, np.zeros(len(start)), method="L-BFGS-B", bounds=bounds, options=options)
+    return start * np.exp(found.x)
+
+
+def fit_temperature(scores: Float64Array, labels: IndexArray, smoothed: bool = False) -> float:
+    """The divisor of (items, classes) log scores that calibrates their softmax."""
+    start = [median_margin(scores) / 4]
+    return float(fit_positive(lambda t: _loss(scores / t[0], labels, smoothed), start, len(labels))[0])
+
+
+def fit_calibration(
+    scores: Float64Array, lengths: IndexArray, labels: IndexArray, log_priors: Any, smoothed: bool = False
+) -> Calibration:
+    """The calibration of (items, classes) scores under which, with `log_priors`, the labels are likeliest."""
+    usual = float(np.exp(np.log(lengths).mean()))
 
     def calibration(values: Float64Array) -> Calibration:
         power = float(values[1] / (1 + values[1]))
         return Calibration(float(values[0]) / usual**power, power)
 
     def objective(values: Float64Array) -> float:
-        logs = log_softmax(calibration(values)(scores, lengths) + log_priors, axis=1)
-        return loss(np.exp(logs[rows, labels])) + (overconfidence(logs, labels) if wary else 0)
+        return _loss(calibration(values)(scores, lengths) + log_priors, labels, smoothed)
 
     # The loss is bounded, so it is flat far from the answer: the search must start near it.
-    margin = typical_margin(scores) if scores.shape[1] > 1 else 1.0
-    starts = [np.array([margin / lead, 1.0]) for lead in (4.0, 1.0, 0.25)]
+    starts = [np.array([median_margin(scores) / margin, 1.0]) for margin in (4.0, 1.0, 0.25)]
     return calibration(fit_positive(objective, min(starts, key=objective), len(labels)))
 
 
-def needed_calibration(
-    scores: Float64Array, lengths: IndexArray, labels: IndexArray, log_priors: Any = 0.0
+def calibration_if_needed(
+    scores: Float64Array, lengths: IndexArray, labels: IndexArray, log_priors: Any
 ) -> Calibration:
-    """`fit_calibration`, or none where the models' own posteriors are modest and do about as well."""
-    fitted, rows = fit_calibration(scores, lengths, labels, log_priors, wary=True), np.arange(len(labels))
-    plain, best = (
-        loss(softmax(own(scores, lengths) + log_priors, axis=1)[rows, labels])
-        for own in (Calibration(), fitted)
-    )
-    return Calibration() if plain < best + CHANCE and typical_margin(scores) < MODEST else fitted
+    """`fit_calibration`, or the identity where the raw posteriors are modest and do about as well."""
+    fitted = fit_calibration(scores, lengths, labels, log_priors, smoothed=True)
+    raw, best = (_loss(own + log_priors, labels, False) for own in (scores, fitted(scores, lengths)))
+    return Calibration() if raw < best + CHANCE_GAIN and median_margin(scores) < MODEST_MARGIN else fitted
+
+
+def _loss(scores: Float64Array, labels: IndexArray, smoothed: bool) -> float:
+    """The cross-entropy. If `smoothed`, half an error is added: n items show none rarer than 1 in n."""
+    logs, true = log_softmax(scores, axis=1), np.arange(scores.shape[1]) == labels[:, None]
+    half_an_error = -0.5 * np.median(np.where(true, -np.inf, logs).max(axis=1).clip(-1e3)) if smoothed else 0
+    return cross_entropy(np.exp(logs[true])) + float(half_an_error)

@@ -1,79 +1,127 @@
-"""Which sequences a classifier holds out of a trial, to learn how far it can be trusted on new ones."""
+"""Holding data out of training, to fit calibrations, weights and thresholds on."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import blake2b
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.cluster import KMeans
 from threadpoolctl import threadpool_limits
 
-from thmm_ext.classify.neural_inputs import Units, filled
-from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, offsets_of, spans
+from thmm_ext.classify.features import Standardizer, cut, interpolated
+from thmm_ext.decode.segments import split
+from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, join, offsets_of, spans
 
-FOLDS, RANDOM_FOLDS = 3, 4
-DISTINCT = 0.97  # of the scatter that clusters leave in a Gaussian
-ENOUGH = 400  # held-out sequences, after which no further fold is tried
-MOST = 3000  # held-out sequences in a fold
-MOST_FRAMES = 300_000  # of the training data times the number of folds, if that is above 1
-FEWEST_HELD = 4
+CLUSTER_FOLDS, RANDOM_FOLDS = 3, 4
+GAP = (
+    0.97  # clusters are real if they leave less than this share of the scatter that they leave in a Gaussian
+)
+MIN_HELD, ENOUGH_HELD = 4, 400  # sequences in all folds together
+MAX_FOLD = 3000  # sequences
+MAX_FRAMES = 300_000  # of the training data times the number of folds, if that is above 1
 PIECE = 100  # frames: a second of speech
-SHORTEST, LONGEST = 40, 200  # frames of an excerpt
+MIN_EXCERPT, MAX_EXCERPT = 40, 200  # frames
 
 
-def without_repeats(batch: Batch, labels: IndexArray) -> tuple[Batch, IndexArray]:
-    """Each distinct sequence once, with the weight of all its copies, in an order that only its values decide.
+def hold_out(candidates: IndexArray, labels: Any, quotas: IndexArray, most: float = np.inf) -> IndexArray:
+    """Take up to `most` candidates in order, skipping any that would put a class over its quota.
 
-    A copy that stayed in training would give away the one that was held out.
+    `labels[i]` is the class of item i or, for an utterance, an array of them. `quotas` is (classes,).
     """
-    digests = [
-        blake2b(x.tobytes(), digest_size=8).digest() for x in np.split(batch.frames, batch.offsets[1:-1])
-    ]
-    keys = np.column_stack([labels, np.frombuffer(b"".join(digests), np.int64)])
-    _, firsts, copy_of = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    weights = np.bincount(copy_of.ravel(), batch.weights).astype(np.float64)
-    return replace(batch.take(firsts), weights=None if (weights == 1).all() else weights), labels[firsts]
+    held: list[int] = []
+    for item in candidates.tolist():
+        left = quotas - np.bincount(np.ravel(labels[item]), minlength=len(quotas))
+        if len(held) < most and left.min() >= 0:
+            held.append(item)
+            quotas = left
+    return np.array(held, np.int64)
 
 
-def divided(batch: Batch, labels: IndexArray) -> tuple[Batch, IndexArray]:
-    """With the long sequences of a class that has few in pieces, so that some of the class can be held out."""
-    counts = np.bincount(labels)[labels]
-    long = np.where(counts == 1, batch.lengths >= 1.5 * PIECE, (counts < 6) & (batch.lengths >= 6 * PIECE))
-    if not long.any():
-        return batch, labels
-    pieces, owners = cut(
-        batch, np.where(long, np.clip(batch.lengths // PIECE, 2, 24 // counts.clip(max=6)), 1)
-    )
-    return pieces, labels[owners]
+class Labelled(NamedTuple):
+    """Sequences and their class codes."""
+
+    batch: Batch
+    labels: IndexArray
+
+    def take(self, rows: IndexArray) -> "Labelled":
+        return Labelled(self.batch.take(rows), self.labels[rows])
+
+    def without(self, rows: IndexArray) -> "Labelled":
+        return self.take(np.delete(np.arange(len(self.labels)), rows))
+
+    @staticmethod
+    def join(parts: Sequence["Labelled"]) -> "Labelled":
+        return Labelled(join([part.batch for part in parts]), np.concatenate([part.labels for part in parts]))
+
+    def deduplicated(self) -> "Labelled":
+        """Each distinct sequence once, with the weight of all its copies, in an order set by its values.
+
+        A copy that stayed in training would leak the one that was held out.
+        """
+        batch = self.batch
+        digests = [blake2b(x.tobytes(), digest_size=8).digest() for x in split(batch.frames, batch.offsets)]
+        keys = np.column_stack([self.labels, np.frombuffer(b"".join(digests), np.int64)])
+        _, firsts, copy_of = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        distinct, weights = self.take(firsts), np.bincount(copy_of.ravel(), batch.weights).astype(np.float64)
+        distinct.batch.weights = None if (weights == 1).all() else weights
+        return distinct
+
+    def divided(self) -> "Labelled":
+        """With the long sequences of a class that has few in pieces, so that some of it can be held out."""
+        counts, lengths = np.bincount(self.labels)[self.labels], self.batch.lengths
+        long = np.where(counts == 1, lengths >= 1.5 * PIECE, (counts < 6) & (lengths >= 6 * PIECE))
+        if not long.any():
+            return self
+        n_pieces = np.where(long, np.clip(lengths // PIECE, 2, 24 // counts.clip(max=6)), 1)
+        pieces, owners = cut(self.batch, n_pieces)
+        return Labelled(pieces, self.labels[owners])
+
+    def with_excerpts(self, rng: np.random.Generator) -> "Labelled":
+        """Followed by two short excerpts of each long sequence, since long ones alone give few errors."""
+        batch = self.batch
+        long = np.flatnonzero(batch.lengths >= PIECE).repeat(2)
+        wanted = MIN_EXCERPT * (MAX_EXCERPT / MIN_EXCERPT) ** rng.random(len(long))
+        lengths = np.minimum(wanted.astype(int), batch.lengths[long] // 2)
+        starts = batch.offsets[long] + rng.integers(batch.lengths[long] - lengths + 1)
+        owners, lengths = np.append(np.arange(len(batch)), long), np.append(batch.lengths, lengths)
+        frames = batch.frames[spans(np.append(batch.offsets[:-1], starts), lengths)]
+        excerpts = replace(batch, frames=frames, offsets=offsets_of(lengths), weights=None, numbers=None)
+        return Labelled(excerpts, self.labels[owners])
+
+    def session_offsets(self) -> Float64Array:
+        """(sequences, features): each sequence's standardised mean less that of its class."""
+        batch, labels = self
+        frames, counts = interpolated(Standardizer.fit(batch)(batch)).frames, np.bincount(labels)
+        means = np.add.reduceat(frames, batch.offsets[:-1], dtype=np.float64) / batch.lengths[:, None]
+        return means - np.transpose([np.bincount(labels, column) / counts for column in means.T])[labels]
+
+    def folds(self, rng: np.random.Generator, always_cluster: bool = True) -> list[IndexArray]:
+        """The sequences to hold out in each fold. Every class keeps at least half of its own.
+
+        A fold is a cluster of `session_offsets`, such as one speaker or microphone: random folds would reward
+        overfitting to those. Unless `always_cluster`, folds are random where there is no sign of clusters.
+        """
+        offsets, labels = self.session_offsets(), self.labels
+        clusters, scatter = _clusters(offsets, rng)
+        if not always_cluster:  # the gap statistic: k-means finds clusters in a single Gaussian too
+            gaussian = rng.standard_normal((len(labels), min(offsets.shape))) * np.linalg.svdvals(offsets)
+            if scatter > GAP * _clusters(gaussian, rng)[1]:
+                clusters[np.lexsort((rng.random(len(labels)), labels))] = (
+                    np.arange(len(labels)) % RANDOM_FOLDS
+                )
+        found = []
+        for cluster in np.unique(clusters):
+            candidates = rng.permutation(np.flatnonzero(clusters == cluster))
+            if len(held := hold_out(candidates, labels, np.bincount(labels) // 2)):
+                found.append(np.sort(rng.permutation(held)[:MAX_FOLD]))
+        found.sort(key=lambda held: abs(np.log(4 * len(held) / len(labels))))  # a quarter is the best size
+        wanted = 1 + int(np.searchsorted(np.cumsum([len(held) for held in found]), ENOUGH_HELD))
+        return found[: min(wanted, max(MAX_FRAMES // len(self.batch.frames), 1))]
 
 
-def cut(batch: Batch, counts: IndexArray) -> tuple[Batch, IndexArray]:
-    """Each sequence in so many equal pieces, which share its frames, and the sequence of each piece."""
-    owners = np.repeat(np.arange(len(batch)), counts)
-    starts = batch.offsets[owners] + batch.lengths[owners] * spans(0 * counts, counts) // counts[owners]
-    weights = None if batch.weights is None else batch.weights[owners]
-    offsets = np.append(starts, batch.offsets[-1])
-    return replace(batch, offsets=offsets, weights=weights, numbers=None, stacked=False), owners
-
-
-def excerpts(batch: Batch, rng: np.random.Generator) -> tuple[Batch, IndexArray]:
-    """Each sequence, then two short stretches of each long one, and the sequence that each came from.
-
-    What is classified is often shorter than what was trained on, and long sequences alone give few errors to
-    learn from.
-    """
-    long = np.flatnonzero(batch.lengths >= PIECE).repeat(2)
-    wanted = SHORTEST * (LONGEST / SHORTEST) ** rng.random(len(long))
-    lengths = np.minimum(wanted.astype(int), batch.lengths[long] // 2)
-    starts = batch.offsets[long] + rng.integers(batch.lengths[long] - lengths + 1)
-    owners, lengths = np.append(np.arange(len(batch)), long), np.append(batch.lengths, lengths)
-    frames = batch.frames[spans(np.append(batch.offsets[:-1], starts), lengths)]
-    weights = None if batch.weights is None else batch.weights[owners]
-    return replace(batch, frames=frames, offsets=offsets_of(lengths), weights=weights, numbers=None), owners
-
-
-def as_if_unseen(scores: Float64Array, labels: IndexArray) -> Float64Array:
-    """Where nothing can be held out: the (sequences, classes) scores of the training data, with each class's
-    lead on its own sequences cut to a third."""
+def discounted(scores: Float64Array, labels: IndexArray) -> Float64Array:
+    """Training scores as a stand-in for held-out ones: each true class's margin is cut to a third."""
     rows, scores = np.arange(len(labels)), scores.copy()
     own, scores[rows, labels] = scores[rows, labels], -np.inf
     rivals = scores.max(axis=1)
@@ -81,46 +129,9 @@ def as_if_unseen(scores: Float64Array, labels: IndexArray) -> Float64Array:
     return scores
 
 
-def folds(
-    batch: Batch, labels: IndexArray, rng: np.random.Generator, severe: bool = True
-) -> list[IndexArray]:
-    """Sequences to hold out in turn. Every class keeps at least half of its own each time.
-
-    A fold is a cluster of sequences that lie alike within their classes, as those of one speaker, microphone
-    or sitting do. A random fold would reward models that have only learned those by heart. Unless `severe`,
-    folds are random where there is no sign of such clusters.
-    """
-    offsets, counts = offsets_in_class(batch, labels), np.bincount(labels)
-    clusters, scatter = _clusters(offsets, rng)
-    # The gap statistic: k-means finds clusters in a single Gaussian too.
-    if not severe and scatter > DISTINCT * _clusters(_like_gaussian(offsets, rng), rng)[1]:
-        clusters[np.lexsort((rng.random(len(labels)), labels))] = np.arange(len(labels)) % RANDOM_FOLDS
-    found = []
-    for cluster in np.unique(clusters):
-        inside = rng.permutation(np.flatnonzero(clusters == cluster))
-        inside = inside[np.argsort(labels[inside], kind="stable")]
-        rank = np.arange(len(inside)) - np.searchsorted(labels[inside], labels[inside])
-        if len(held := rng.permutation(inside[rank < counts[labels[inside]] // 2])[:MOST]):
-            found.append(np.sort(held))
-    found.sort(key=lambda held: abs(np.log(4 * len(held) / len(labels))))  # a quarter is the best size
-    wanted = 1 + int(np.searchsorted(np.cumsum([len(held) for held in found]), ENOUGH))
-    return found[: min(wanted, max(MOST_FRAMES // len(batch.frames), 1))]
-
-
-def offsets_in_class(batch: Batch, labels: IndexArray) -> Float64Array:
-    """(sequences, features): each sequence's mean frame less its class's, in standard units."""
-    frames, counts = filled(Units.of(batch)(batch)).frames, np.bincount(labels)
-    means = np.add.reduceat(frames, batch.offsets[:-1], dtype=np.float64) / batch.lengths[:, None]
-    return means - np.transpose([np.bincount(labels, column) / counts for column in means.T])[labels]
-
-
 def _clusters(points: Float64Array, rng: np.random.Generator) -> tuple[IndexArray, float]:
     """Each point's cluster, and the share of the scatter that lies within clusters."""
-    n = min(FOLDS, len(np.unique(points, axis=0)))
+    n = min(CLUSTER_FOLDS, len(np.unique(points, axis=0)))
     with threadpool_limits(1):
         found = KMeans(n, n_init=4, random_state=int(rng.integers(2**31))).fit(points)
     return found.labels_, found.inertia_ / (np.square(points - points.mean(axis=0)).sum() or 1)
-
-
-def _like_gaussian(points: Float64Array, rng: np.random.Generator) -> Float64Array:
-    return rng.standard_normal((len(points), min(points.shape))) * np.linalg.svdvals(points)

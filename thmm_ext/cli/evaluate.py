@@ -90,8 +90,8 @@ def _on_segments(
     read = read_frames(front_end, paths if options.recognize else corpus, failures, segments=True)
     classifier = read_model(options.model).classifier
 
-    from thmm_ext.classify.evaluation import TIMIT_39, fold, fold_pairs
     from thmm_ext.cli.report import edit_rates
+    from thmm_ext.metrics import TIMIT_39, fold, fold_pairs
 
     classes = [str(label) for label in classifier.classes_.tolist()]
     timit = options.fold == "timit" or (options.fold is None and "h#" in classes)

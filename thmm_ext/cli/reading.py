@@ -77,7 +77,7 @@ def read_model(path: Path) -> AudioClassifier:
 
 def read_verifier(path: Path) -> Any:
     classifier = read_model(path).classifier
-    if getattr(classifier, "strangers_", None) is None:
+    if getattr(classifier, "out_of_set_", None) is None:
         raise ValueError(
             f"{path}: this model was saved without what it takes to know a stranger. Train it again."
         )
@@ -188,7 +188,7 @@ def _while_torch_imports(read: Callable[[Any], Any], items: Sequence[Any]) -> It
                 os._exit(0)
         gc.disable()  # the imports make many objects and little garbage
         try:
-            import_module("thmm_ext.classify.sequence")
+            import_module("thmm_ext.classify.sequence.classifier")
         finally:
             gc.freeze()
             gc.enable()

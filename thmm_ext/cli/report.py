@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from thmm_ext.classify.evaluation import edit_errors, error_rate, mcnemar
-from thmm_ext.classify.verification import equal_error_rate_of
+from thmm_ext.classify.sequence.verification import equal_error_rate_of
 from thmm_ext.cli.console import print_table, printable
+from thmm_ext.metrics import edit_errors, error_rate, mcnemar
 
 
 def rates(truths: list[Any], guesses: list[Any], rival: list[Any] | None = None) -> dict[str, Any]:

@@ -170,9 +170,7 @@ def _on_segments(options: Namespace, split: str | None, dev: Any) -> tuple[Audio
     X, y, names = examples(kept)
     classifier = recipes.classifier(options).fit(X, y, examples(held)[:2] if held else None, names)
     if len(kept) < len(training) and not auto:
-        from thmm_ext.classify.segment_batches import refit_in_batches
-
-        refit_in_batches(classifier, lambda: map(examples, store.batches(training).groups))
+        classifier._refit_in_batches(lambda: map(examples, store.batches(training).groups))
     return AudioClassifier(front_end, classifier), len(kept if auto else training)
 
 

@@ -9,8 +9,10 @@ from torch import nn
 
 from thmm_ext.emissions.conditional import ConditionalEmission
 from thmm_ext.emissions.floors import placeholder_moments
-from thmm_ext.emissions.layers import Optimizer, drawn, one_thread
 from thmm_ext.inference import arguments
+from thmm_ext.neural.layers import uniform_weights
+from thmm_ext.neural.optimizer import Optimizer
+from thmm_ext.neural.threads import one_thread
 
 BATCH = 256
 NEGLIGIBLE = 1e-8  # of the largest weight; such frames are not kept
@@ -90,14 +92,16 @@ class NeuralNormal(ConditionalEmission):
         )
         errors = weights @ (X - centre - inputs @ self.regression).square()
         self.register_buffer("deviation", (errors + variance * ridge[0, 0]).sqrt())
-        self.hidden = nn.Parameter(3 * drawn(rng, self.width, n).detach().to(X), requires_grad=False)
+        self.hidden = nn.Parameter(
+            3 * uniform_weights(rng, self.width, n).detach().to(X), requires_grad=False
+        )
         self.output = nn.Parameter(X.new_zeros(2 * self.d, self.width + n), requires_grad=False)
         self.has_parameters = True
 
     def _descend(self, X: torch.Tensor, past: torch.Tensor, weights: torch.Tensor, rng: Any) -> None:
         own = [self.hidden, self.output]
         old, asked = [weight.detach().clone() for weight in own], [weight.requires_grad for weight in own]
-        optimizer = Optimizer(own, [], self.steps, pace=8 / math.sqrt(self.updates), decay=0)
+        optimizer = Optimizer(own, [], self.steps, rate_scale=8 / math.sqrt(self.updates), decay=0)
         with torch.no_grad():
             before = weights @ self.log_probability(X, past)
         with torch.enable_grad():

@@ -40,7 +40,7 @@ class AudioClassifier:
         """The label of each recording, or None if it has no voice. With `segments`, the labels recognised in it."""
         if not self.segments:
             return self._each(paths, lambda X: self.classifier.predict(X).tolist(), None)
-        from thmm_ext.classify.decoder import Decoder
+        from thmm_ext.classify.segment.decoder import Decoder
 
         return [gaps.without(labels) for labels in self._each(paths, Decoder(self.classifier).predict, [])]
 
@@ -60,15 +60,15 @@ class AudioClassifier:
         scores = self._table(paths, self._whole().verify, -np.inf)
         if claims is None:
             return scores
-        from thmm_ext.classify.sequence_base import known_positions
+        from thmm_ext._labels import encode_known
 
         if not isinstance(claims, list) and not getattr(claims, "ndim", 0):
             claims = [claims] * len(scores)
-        return scores[np.arange(len(scores)), known_positions(claims, len(scores), self.classifier.classes_)]
+        return scores[np.arange(len(scores)), encode_known(claims, len(scores), self.classifier.classes_)]
 
     def equal_error_rate(self, paths: Iterable[StrPath], labels: Iterable[Any]) -> float:
         """That of `verify`, with every recording claiming every class. A label of no class marks a stranger."""
-        from thmm_ext.classify.verification import equal_error_rate_of
+        from thmm_ext.classify.sequence.verification import equal_error_rate_of
 
         return equal_error_rate_of(self.verify(paths), labels, self.classifier.classes_)
 

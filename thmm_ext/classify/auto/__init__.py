@@ -1,0 +1,1 @@
+"""The default recipes, which choose their models from the training data."""

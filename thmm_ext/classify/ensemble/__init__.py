@@ -1,0 +1,1 @@
+"""Combining classifiers: the rules, their weights, and `CombinedClassifier`."""

@@ -1,0 +1,1 @@
+"""Classifiers of whole sequences, with one generative model per class."""

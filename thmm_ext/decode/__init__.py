@@ -1,0 +1,1 @@
+"""Lattice decoding and forced alignment, with their acoustic, duration and language models."""

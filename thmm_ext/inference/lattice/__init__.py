@@ -1,0 +1,1 @@
+"""Lattices of labelled segments: how they are generated from frames, and the recursions over them."""

@@ -1,0 +1,1 @@
+"""Small neural networks and their training. They know nothing of emissions or classifiers."""
