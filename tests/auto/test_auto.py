@@ -66,10 +66,8 @@ def test_the_segment_default_classifies_and_recognises(tmp_path):
 def test_transforms_of_cepstra_ignore_the_gain():
     samples = np.random.default_rng(5).normal(0, 0.05, 4000) * np.hanning(4000).clip(0.2)
     loud, soft = (as_batch([FrontEnd.auto(8000)(gain * samples)]) for gain in (1, 0.1))
-    for transform in (
-        Transform.standardized(loud, relative=True),
-        Transform.reduced(loud, cepstra=True).with_deltas(loud),
-    ):
+    with_deltas = Transform.reduced(loud, cepstra=True).with_deltas(loud)
+    for transform in Transform.standardized(loud, relative=True), with_deltas:
         assert transform(soft).frames == pytest.approx(transform(loud).frames, abs=1e-2)
 
 

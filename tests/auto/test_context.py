@@ -26,3 +26,12 @@ def test_context_separates_what_plain_models_cannot_and_backs_off_to_them(tmp_pa
     assert np.mean(np.array(classifier.predict(scores, "plain")) == y) < 0.85
     assert classifier.predict(scores, "context") == y
     assert scores.acoustic["thin"] == pytest.approx(scores.acoustic["plain"])
+
+
+def test_the_classifiers_seed_reaches_the_model_in_context():
+    X, y = coloured(10, np.random.default_rng(1))
+    classifier = te.SegmentClassifier(
+        te.InContext(te.TemporalHMM.gaussian(1, 3, max_iter=2)), recognition=False
+    )
+    first, second = (classifier.fit(X, y).acoustic_scores(X).acoustic["model"] for _ in range(2))
+    assert np.array_equal(first, second)

@@ -19,6 +19,14 @@ seeds = st.integers(0, 2**32 - 1)
 quick = settings(max_examples=25, deadline=None, derandomize=True)
 
 
+def log_probability(language, labels):
+    table, following, ends = language.automaton
+    state, total = 0, 0.0
+    for label in labels:
+        state, total = following[state, label], total + table[state, label]
+    return total + ends[state]
+
+
 def weights(rng, *shape, zeros=0.0):
     return np.where(rng.random(shape) < zeros, -np.inf, rng.normal(size=shape))
 
@@ -117,7 +125,7 @@ def test_graph_matches_enumeration(seed, length, order, smoothing):
     shares, tops = np.zeros(len(arcs)), {}
     for segments in segmentations(length, 2):
         used, labels = [arcs.index(arc) for arc in segments], tuple(j for *_, j in segments)
-        if (score := scores[used].sum() + language.log_probability(labels)) > -np.inf:
+        if (score := scores[used].sum() + log_probability(language, labels)) > -np.inf:
             shares[used] += np.exp(score)
             tops[labels] = max(tops.get(labels, -np.inf), score)
     total, found = graph.posteriors(scores, language.automaton)

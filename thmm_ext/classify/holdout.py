@@ -14,9 +14,7 @@ from thmm_ext.decode.segments import split
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, join, offsets_of, spans
 
 CLUSTER_FOLDS, RANDOM_FOLDS = 3, 4
-GAP = (
-    0.97  # clusters are real if they leave less than this share of the scatter that they leave in a Gaussian
-)
+GAP = 0.97  # real clusters leave less than this share of the scatter that a Gaussian's leave
 MIN_HELD, ENOUGH_HELD = 4, 400  # sequences in all folds together
 MAX_FOLD = 3000  # sequences
 MAX_FRAMES = 300_000  # of the training data times the number of folds, if that is above 1
@@ -107,9 +105,8 @@ class Labelled(NamedTuple):
         if not always_cluster:  # the gap statistic: k-means finds clusters in a single Gaussian too
             gaussian = rng.standard_normal((len(labels), min(offsets.shape))) * np.linalg.svdvals(offsets)
             if scatter > GAP * _clusters(gaussian, rng)[1]:
-                clusters[np.lexsort((rng.random(len(labels)), labels))] = (
-                    np.arange(len(labels)) % RANDOM_FOLDS
-                )
+                by_class = np.lexsort((rng.random(len(labels)), labels))
+                clusters[by_class] = np.arange(len(labels)) % RANDOM_FOLDS
         found = []
         for cluster in np.unique(clusters):
             candidates = rng.permutation(np.flatnonzero(clusters == cluster))

@@ -85,14 +85,9 @@ class NeuralScorer(FrameScorer, BaseEstimator):
         counts = np.bincount(targets + 1, seen, n * design.n_states + 1)[1:]
         counts += 0.05 * counts.mean()  # as label smoothing does
         self.log_priors_ = np.log(counts / counts.sum()).astype(np.float32)
-        inputs, level_scale = (
-            interpolated(self.standardizer_(segments.utterances)),
-            self.standardizer_.deviation[0],
-        )
+        inputs, unit = interpolated(self.standardizer_(segments.utterances)), self.standardizer_.deviation[0]
         owners = segments.uniform_alignment(1)[0]
-        crops = CropSampler(
-            inputs, owners, targets, design.n_states, weights, design.augmentation, level_scale
-        )
+        crops = CropSampler(inputs, owners, targets, design.n_states, weights, design.augmentation, unit)
 
         def batches(size: int, rng: np.random.Generator) -> Iterator[Minibatch]:
             while True:

@@ -60,11 +60,3 @@ class NGram:
         with np.errstate(divide="ignore"):
             logs = np.log(probabilities)
         return cls(order, Automaton(logs[:, :-1], following, logs[:, -1]))
-
-    def log_probability(self, labels: Iterable[int]) -> float:
-        """The log probability of a whole sequence, its end included."""
-        table, following, ends = self.automaton
-        state, total = 0, 0.0
-        for label in labels:
-            state, total = following[state, label], total + table[state, label]
-        return float(total + ends[state])

@@ -118,9 +118,8 @@ class Search:
             start = window.start
             stop = total if total - start <= WINDOW + MARGIN else start + WINDOW
             window = window._replace(final=stop == total)
-            piece = replace(
-                recording, frames=recording.frames[start:stop], offsets=offsets_of([stop - start])
-            )
+            offsets = offsets_of([stop - start])
+            piece = replace(recording, frames=recording.frames[start:stop], offsets=offsets)
             scores = self.first.score_frames(piece) if frames is None else frames[start:stop]
             bigram = window.automaton(self.bigram).scaled(*first).bigram()
             found = FirstPass(self.first.chains, scores, bigram)

@@ -91,9 +91,8 @@ class CropSampler:
         if how.noise:
             x += how.noise * self.within * normal(*x.shape)
         if how.level:
-            x[:, 0] += (rng.uniform(-how.level, how.level, n) / self.level_scale * (rng.random(n) < 0.5))[
-                crop
-            ]
+            gains = rng.uniform(-how.level, how.level, n) / self.level_scale * (rng.random(n) < 0.5)
+            x[:, 0] += gains[crop]
         if how.mask:
             share = rng.uniform(0, how.mask, n) * (lengths * how.mask >= 1)
             into = progress - rng.uniform(0, 1 - share)[crop]

@@ -86,9 +86,7 @@ class AutoClassifier(Verifier, ScoringClassifier):
         classes, labels = fit_encoding(y, len(batch))
         self._set_classes(classes, np.bincount(labels))
         self.n_features_in_, self.columns_ = batch.n_features, batch.columns
-        self.order_ = np.arange(
-            len(classes)
-        )  # each class's column in the members, which put enrolled ones last
+        self.order_ = np.arange(len(classes))  # each class's column in the members' scores
         data = TrainingSet(batch, labels, bool(self.cepstra), int(rng.integers(2**30)))
         found = select(recipe := recipe_for(data), data, rng)
         self.members_, self.held_out_errors_ = found.members, found.errors
@@ -115,7 +113,7 @@ class AutoClassifier(Verifier, ScoringClassifier):
         check_is_fitted(self)
         if not self.generative_weights_:
             raise ValueError(
-                "This classifier was saved without the models that enrol and verify. Train it again."
+                "This classifier was saved without the models that enrol and verify. Fit it again."
             )
 
     def _log_scores(self, X: Any) -> Float64Array:
@@ -130,10 +128,8 @@ class AutoClassifier(Verifier, ScoringClassifier):
 
     def _fused(self, scores: dict[str, Float64Array], batch: Batch) -> Float64Array:
         def total(weights: dict[str, float], n_classes: int | None) -> Any:
-            used = (name for name in scores if weights.get(name))
-            return sum(
-                weights[name] * length_scaled(scores[name][:, :n_classes], batch.lengths) for name in used
-            )
+            used = {name: own[:, :n_classes] for name, own in scores.items() if weights.get(name)}
+            return sum(weights[name] * length_scaled(own, batch.lengths) for name, own in used.items())
 
         trained = min(own.shape[1] for own in scores.values())
         found = total(self.weights_, trained)
@@ -147,6 +143,5 @@ class AutoClassifier(Verifier, ScoringClassifier):
     def _trials_of(self, scores: dict[str, Float64Array], batch: Batch) -> TrialScores:
         weights, fused = self.generative_weights_, self._fused(scores, batch)
         ratios = np.average([scores[name] for name in weights], axis=0, weights=[*weights.values()])
-        return TrialScores(
-            fused, ratios[:, self.order_], np.zeros_like(ratios), batch.lengths, feature_ranges(batch)
-        )
+        ratios = ratios[:, self.order_]
+        return TrialScores(fused, ratios, np.zeros_like(ratios), batch.lengths, feature_ranges(batch))

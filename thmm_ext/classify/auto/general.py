@@ -68,10 +68,8 @@ def _per_class(data: TrainingSet, transform: Transform, model: Any, ridge: float
 
 
 def _networks(data: TrainingSet, transform: Transform, design: Design, effort: float, n: int) -> Classifiers:
-    seen, networks = (
-        transform(data.batch),
-        [NeuralClassifier(design, effort, data.seed + i) for i in range(n)],
-    )
+    seen = transform(data.batch)
+    networks = [NeuralClassifier(design, effort, data.seed + i) for i in range(n)]
     return Classifiers(transform, parallel_map(lambda network: network.fit(seen, data.labels), networks))
 
 
@@ -131,10 +129,8 @@ def shape_network(
     if not data.cepstra:  # the classes of other signals may not survive as much augmentation as words
         design = replace(design, augmentation=FeatureAugmentation(0.5, 0.1, 0.1, 0.1, 0.2, 0, 0.2, 0.1, 0.1))
     effort, seeds = (2 * TRIAL_EFFORT, 1) if data.trial else (1, SHAPE_NETWORKS)
-    transform = Transform.reduced(data.batch, data.cepstra, n_cepstra).with_deltas(
-        data.batch, design.n_states
-    )
-    return _networks(data, transform, design, effort, seeds)
+    reduced = Transform.reduced(data.batch, data.cepstra, n_cepstra)
+    return _networks(data, reduced.with_deltas(data.batch, design.n_states), design, effort, seeds)
 
 
 MEMBERS: dict[str, Callable[[TrainingSet], Classifiers]] = {

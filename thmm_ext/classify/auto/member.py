@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -43,14 +43,10 @@ class Member(Protocol):
 
     @property
     def generative(self) -> bool:
-        """Whether it is a `GenerativeMember`."""
+        """Whether its scores are ratios to a UBM, and it can enrol.
+
+        Then `enrolled(batch, labels)` gives a copy in which the classes 0, 1, ... of `batch` follow the others.
+        """
 
     def scores(self, batch: Batch) -> Float64Array:
         """(sequences, classes): per-frame log-likelihoods, up to a constant for each sequence."""
-
-
-class GenerativeMember(Member, Protocol):
-    """One with a model for each class and a UBM. Its scores are ratios to the UBM."""
-
-    def enrolled(self, batch: Batch, labels: IndexArray) -> Self:
-        """A copy in which the classes 0, 1, ... of these sequences follow the others."""

@@ -72,9 +72,8 @@ def select(recipe: Recipe, data: TrainingSet, rng: np.random.Generator) -> Selec
     if "frame-network" in found.weights and len(data.batch.frames) >= AMPLE:
         found.weights["frame-network"] *= 2
     kept = [name for name in found.held_scores if name in found.weights | found.generative_weights]
-    return found._replace(
-        members={name: recipe.members[name](data) for name in progress(kept, "training models")}
-    )
+    members = {name: recipe.members[name](data) for name in progress(kept, "training models")}
+    return found._replace(members=members)
 
 
 def _cross_validated(recipe: Recipe, data: TrainingSet, rng: np.random.Generator) -> Selection | None:

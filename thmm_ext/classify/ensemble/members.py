@@ -73,9 +73,8 @@ def unfitted(model: Any, seed: int, calibrated: bool) -> Any:
         model.random_state = seed if model.random_state is None else model.random_state
         model.calibration = model.calibration if calibrated else None
         return model
-    if not hasattr(model, "fit") or not (
-        hasattr(model, "predict_proba") or hasattr(model, "predict_log_proba")
-    ):
+    gives_probabilities = hasattr(model, "predict_proba") or hasattr(model, "predict_log_proba")
+    if not hasattr(model, "fit") or not gives_probabilities:
         raise ValueError(f"A {type(model).__name__} is no sequence model, and no estimator of probabilities.")
     return clone(model, safe=False)
 
@@ -110,9 +109,8 @@ def member_scores(model: Any, samples: Samples, classes: np.ndarray, raw: bool) 
         raise ValueError(f"It gave NaN, or 0 for every class, for sequence {samples.rows[valid.argmin()]}.")
     scores = scores[:, order].astype(np.float64)
     if raw:
-        scores = np.maximum(
-            scores, scores.min(axis=1, keepdims=True, where=scores > -np.inf, initial=LOG_FLOOR)
-        )
+        floors = scores.min(axis=1, keepdims=True, where=scores > -np.inf, initial=LOG_FLOOR)
+        scores = np.maximum(scores, floors)
     return scores, 0.0
 
 

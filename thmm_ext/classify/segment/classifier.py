@@ -12,13 +12,7 @@ from thmm_ext._labels import classes_of, encode_transcripts, read_transcripts
 from thmm_ext.classify.ensemble.named import NamedModels
 from thmm_ext.classify.ensemble.rules import RULES
 from thmm_ext.classify.errors import atomic
-from thmm_ext.classify.segment.combination import (
-    LIKELIHOOD,
-    Combination,
-    Settings,
-    default_combination,
-    fit_combination,
-)
+from thmm_ext.classify.segment.combination import LIKELIHOOD, Combination, Settings, fit_combination
 from thmm_ext.classify.segment.corpus import FEW_UTTERANCES, Corpus, LabelledSegments, utterance_names
 from thmm_ext.classify.segment.data import as_segments, as_utterances, listed, segment_labels
 from thmm_ext.classify.segment.per_label import REFIT_ITERATIONS, PerLabel, as_scorer, small_hmms
@@ -118,13 +112,10 @@ class SegmentClassifier(NamedModels):
         corpus = Corpus(utterances, bounds, codes, utterance_names(names, len(X)))
         dev = None if dev is None else self._read_dev(dev)
         train = whole = (corpus.flat_started(n, seed) if corpus.untimed else corpus).labelled()
-        held, all_given = (
-            None,
-            len(given.scales) == 3 and (given.weights is not None or len(self.scorers_) == 1),
-        )
+        weighted, held = given.weights is not None or len(self.scorers_) == 1, None
         if dev is not None:
             held = (dev.aligned(small_hmms(8, 10, seed).fit(*whole, n)) if dev.untimed else dev).labelled()
-        elif self.recognition or not all_given:
+        elif self.recognition or len(given.scales) < 3 or not weighted:
             train, held = whole.train_and_dev(self.validation_fraction, rng)
 
         for scorer in self.scorers_.values():
@@ -133,11 +124,10 @@ class SegmentClassifier(NamedModels):
         self._count(train.segments.lengths, train.transcripts, self.smoothing or 1.0)
         if held is None:
             sample = self.acoustic_scores(whole.segments.take(np.arange(min(len(X), FEW_UTTERANCES))))
-            self.combination_ = default_combination(list(sample.acoustic.values()), given)
+            self.combination_ = Combination.default(list(sample.acoustic.values()), given)
         else:
-            self.combination_ = fit_combination(
-                *self._lattice(self.acoustic_scores(held.segments)), held.labels, given
-            )
+            scores = self.acoustic_scores(held.segments)
+            self.combination_ = fit_combination(*self._lattice(scores), held.labels, given)
         self._fit_decoder(train, held, seed)
         for scorer in self.scorers_.values() if train is not whole else ():
             scorer.refit(*whole)

@@ -32,6 +32,14 @@ class Combination:
     joint: Scales  # for the likelihood rule
     ranking: list[int]  # the models, best first
 
+    @classmethod
+    def default(cls, acoustic: list[Float64Array], given: Settings) -> "Combination":
+        """For when there is no development data."""
+        weights = check_weights(None, given.rule, len(acoustic)) if given.weights is None else given.weights
+        scales = [default_scales(scores, given.scales) for scores in acoustic]
+        joint = default_scales(_average(acoustic, weights), given.scales)
+        return cls(given.rule, scales, weights, joint, list(range(len(acoustic))))
+
     def only(self, model: int) -> "Combination":
         return replace(self, weights=np.eye(len(self.scales))[model])
 
@@ -61,13 +69,6 @@ class Combination:
 def default_scales(acoustic: Float64Array, given: dict[str, float]) -> Scales:
     """The paper's scales of 8, or less for a model with small margins."""
     return Scales(*[min(median_margin(acoustic) / 2, 8.0)] * 3)._replace(**given)
-
-
-def default_combination(acoustic: list[Float64Array], given: Settings) -> Combination:
-    """For when there is no development data."""
-    weights = check_weights(None, given.rule, len(acoustic)) if given.weights is None else given.weights
-    *scales, joint = (default_scales(own, given.scales) for own in (*acoustic, _average(acoustic, weights)))
-    return Combination(given.rule, scales, weights, joint, list(range(len(acoustic))))
 
 
 def fit_combination(
@@ -110,10 +111,10 @@ def fit_combination(
     ranking = sorted(range(len(alone)), key=lambda model: alone[model][:2])
     weights = np.ones(len(alone)) if given.weights is None else given.weights
     result = Combination(given.rule, [own.parameters[0] for own in alone], weights, Scales(), ranking)
-    if given.rule == LIKELIHOOD:
-        learned = given.weights is None
-        result.joint, shares = forward_selection(alone, extend) if learned else fit(weights, []).parameters
-        result.weights = shares if learned else weights
+    if given.rule == LIKELIHOOD and given.weights is None:
+        result.joint, result.weights = forward_selection(alone, extend)
+    elif given.rule == LIKELIHOOD:
+        result.joint = fit(weights, []).parameters[0]
     elif given.weights is None and len(alone) > 1:
         each = [posteriors[known] for posteriors in result.each(lattice, acoustic)]
         result.weights = fit_weights(each, labels[known], given.rule, [own.errors for own in alone])

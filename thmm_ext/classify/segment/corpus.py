@@ -63,9 +63,8 @@ class Corpus:
         check_transcripts(self.utterances, self.transcripts, self.names)
 
         def one(i: int) -> tuple[float, IndexArray]:
-            return align(
-                scorer, self.utterances.take(np.array([i])), self.transcripts[i], self.names[i], pause
-            )
+            utterance = self.utterances.take(np.array([i]))
+            return align(scorer, utterance, self.transcripts[i], self.names[i], pause)
 
         return parallel_map(one, numbers)
 

@@ -100,9 +100,7 @@ class Decoder:
             raise ValueError(f"The pause label {pause!r} is unknown to the model. Give one of its labels.")
         code = None if pause is None else classes.index(pause)
         found = corpus.alignments(self.classifier._search().first, range(len(X)), code)
-        return [
-            Alignment(own, bounds, score) for own, (score, bounds) in zip(transcripts, found, strict=True)
-        ]
+        return [Alignment(transcripts[i], bounds, score) for i, (score, bounds) in enumerate(found)]
 
     def _checked(self) -> SegmentClassifier:
         arguments.amount("beam", self.beam)

@@ -98,7 +98,15 @@ def as_scorer(name: str, model: Any, best_path: bool, seed: int) -> Scorer:
         raise ValueError(
             f"The model {name!r} is a {type(model).__name__}. Give a sequence model or a Scorer."
         )
-    model = clone(model) if hasattr(model, "get_params") else copy.deepcopy(model)
-    if hasattr(model, "get_params") and model.get_params().get("random_state", seed) is None:
-        model.set_params(random_state=seed)
-    return model if isinstance(model, Scorer) else PerLabel(model, best_path)
+    if not isinstance(model := _seeded(model, seed), Scorer):
+        return PerLabel(model, best_path)
+    if isinstance(model, PerLabel):
+        model.model = _seeded(model.model, seed)
+    return model
+
+
+def _seeded(model: Any, seed: int) -> Any:
+    if not hasattr(model, "get_params"):
+        return copy.deepcopy(model)
+    unseeded = model.get_params().get("random_state", seed) is None
+    return clone(model).set_params(random_state=seed) if unseeded else clone(model)

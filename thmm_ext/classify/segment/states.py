@@ -26,9 +26,8 @@ def label_chains(models: list[Any], lengths: IndexArray, labels: IndexArray) -> 
     if not isinstance(models[0], TemporalHMM):
         return LabelChains(*(np.zeros((len(models), *shape)) for shape in [(1,), (1, 1), (1,)]))
     chains = [model._state_chain() for model in models]
-    entry, within, exits = map(
-        np.concatenate, zip(*((c.starts, c.within, c.ends) for c in chains), strict=True)
-    )
+    parts = [(chain.starts, chain.within, chain.ends) for chain in chains]
+    entry, within, exits = map(np.concatenate, zip(*parts, strict=True))
     return LabelChains(entry, within, with_early_exits(exits, lengths, labels))
 
 

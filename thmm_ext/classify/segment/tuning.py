@@ -51,9 +51,8 @@ def default_decoder_scales(combination: Combination, first: int | None) -> Decod
     weights = weights / weights.sum()
     language = max(float(weights @ posteriors), 1.0)
     first_language = 8.0 if first is None else max(float(posteriors[first]), 1.0)
-    return DecoderScales(
-        (first_language, 0.0), DecoderWeights(weights, language / 2, language, 0.0, language)
-    )
+    second_pass = DecoderWeights(weights, language / 2, language, 0.0, language)
+    return DecoderScales((first_language, 0.0), second_pass)
 
 
 def fit_decoder_scales(

@@ -157,9 +157,8 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         self.largest_symbols_ = per_class.largest_symbols(self.model, data)
         self.background_: Any = None
         if self.adapt or self.shared_codebook or background is not None:
-            self.background_ = ubm.fit_ubm(
-                self.model, background, data, self.largest_symbols_, self.random_state
-            )
+            largest = self.largest_symbols_
+            self.background_ = ubm.fit_ubm(self.model, background, data, largest, self.random_state)
         self.models_, self.mmi_objective_ = self._train(data), []
         self.codewords_shared_ = bool(self.shared_codebook) and self.background_.scoring == "chain"
         self.calibration_, self.threshold_, self.out_of_set_ = Calibration(), None, None

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,13 +66,21 @@ def train_mmi(
         errors[rows, labels] = -np.expm1(logs[rows, labels])
         return float(np.average(logs[rows, labels], weights=weights)), errors * weights[:, None]
 
+    def statistics(k: int) -> list[Any]:
+        return _statistics(models[k], batch, errors[:, k])
+
+    def stepped(k: int) -> SequenceModel:
+        model = stock.copied(models[k])
+        if observed[k]:
+            revise(model, models[k], observed[k], ExtendedBaumWelch(damping, EBW_SMOOTHING), held)
+        return model
+
     value, errors = evaluate(scores)
     objective, damping = [value], DAMPING
     for _ in range(rounds):
-        observed = parallel_map(partial(_statistics, batch), list(zip(models, errors.T, strict=True)))
+        observed = parallel_map(statistics, range(len(models)))
         for _ in range(BACKTRACKS + 1):
-            step = partial(_stepped, ExtendedBaumWelch(damping, EBW_SMOOTHING), held)
-            tried = parallel_map(step, list(zip(models, observed, strict=True)))
+            tried = parallel_map(stepped, range(len(models)))
             value, new_errors = evaluate(score_per_class(tried, batch))
             if value >= objective[-1]:
                 break
@@ -85,10 +92,9 @@ def train_mmi(
     return MMIResult(models, objective, factor)
 
 
-def _statistics(batch: Batch, job: tuple[SequenceModel, Float64Array]) -> list[Any]:
+def _statistics(model: SequenceModel, batch: Batch, errors: Float64Array) -> list[Any]:
     """The numerator and denominator statistics of one class, with their common part cancelled."""
     stop_if_interrupted()
-    model, errors = job
     sides = []
     for weights in (errors, -errors):
         chosen = np.flatnonzero(weights > NEGLIGIBLE * np.abs(errors).max())
@@ -96,11 +102,3 @@ def _statistics(batch: Batch, job: tuple[SequenceModel, Float64Array]) -> list[A
         sides.append(exact_statistics(model, part) if len(chosen) else None)
     seen = sides[0] or sides[1]
     return [] if seen is None else [side or seen * 0.0 for side in sides]
-
-
-def _stepped(rule: ExtendedBaumWelch, held: frozenset[str], job: tuple[SequenceModel, Any]) -> SequenceModel:
-    model, observed = job
-    stepped = stock.copied(model)
-    if observed:
-        revise(stepped, model, observed, rule, held)
-    return stepped

@@ -101,10 +101,8 @@ class Verifier:
         if unknown in self.classes_.tolist():
             raise ValueError(f"{unknown!r} is the label of a class. Give another as unknown.")
         accepted = (self._decision_scores(trials) >= self.threshold_.score) & self._inliers(trials)
-        best, answers = (
-            trials.calibrated.argmax(axis=1),
-            np.fromiter([*self.classes_.tolist(), unknown], object),
-        )
+        best = trials.calibrated.argmax(axis=1)
+        answers = np.fromiter([*self.classes_.tolist(), unknown], object)
         return answers[np.where(accepted[np.arange(len(best)), best], best, -1)]
 
     def fit_threshold(self, X: Any, y: Any, false_accepts: float | None = None) -> Self:

@@ -22,7 +22,7 @@ _NOISE_FRAMES = 4096
 
 
 @dataclass(frozen=True)
-class SpectralAugmentation:
+class Augmentation:
     """The probability of each change to a recording."""
 
     reverberation: float = 0  # of 0.1 to 0.9 s, from 12 dB below the direct sound to 6 dB above

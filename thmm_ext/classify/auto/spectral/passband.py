@@ -15,12 +15,7 @@ from sklearn.neural_network import MLPClassifier
 from threadpoolctl import threadpool_limits
 
 from thmm_ext._cepstra import N_BANDS
-from thmm_ext.classify.auto.spectral.augmentation import (
-    SpectralAugmentation,
-    band_passed,
-    mixed,
-    steady_noise,
-)
+from thmm_ext.classify.auto.spectral.augmentation import Augmentation, band_passed, mixed, steady_noise
 from thmm_ext.classify.auto.spectral.features import GROUP, STEP, Pieces, SpeakerFeatures
 from thmm_ext.inference.batch import FloatArray
 
@@ -71,7 +66,7 @@ class PassbandDetector:
         cls,
         pieces: Pieces,
         features: SpeakerFeatures,
-        augmentation: SpectralAugmentation,
+        augmentation: Augmentation,
         rng: np.random.Generator,
     ) -> Self:
         parts = pieces.spectra

@@ -11,7 +11,7 @@ import torch
 
 from thmm_ext._progress import progress
 from thmm_ext.classify.auto.member import TrainingSet
-from thmm_ext.classify.auto.spectral.augmentation import SpectralAugmentation
+from thmm_ext.classify.auto.spectral.augmentation import Augmentation
 from thmm_ext.classify.auto.spectral.features import N_FEATURES, STEP, Pieces, SpeakerFeatures, smoothed
 from thmm_ext.classify.auto.spectral.passband import Passband, PassbandDetector
 from thmm_ext.classify.auto.spectral.ubm import AdaptedUBM
@@ -24,8 +24,8 @@ from thmm_ext.neural.minibatch import Minibatch, pack
 from thmm_ext.neural.network import TDNN, Design
 from thmm_ext.neural.threads import one_thread
 
-FOR_MIXTURE = SpectralAugmentation(reverberation=0.25, microphone=0.2, noise=0.75)
-FOR_NETWORK = SpectralAugmentation(reverberation=0.2, microphone=0.2, noise=0.65)
+FOR_MIXTURE = Augmentation(reverberation=0.25, microphone=0.2, noise=0.75)
+FOR_NETWORK = Augmentation(reverberation=0.2, microphone=0.2, noise=0.65)
 COPIES = 6  # the first of which is clean
 MAX_ROWS = 1_100_000  # of all copies together, which bounds the mixture's memory
 MAX_GAUSSIANS = 40_000  # of all classes together
@@ -94,10 +94,8 @@ class SpeakerUBM:
         return self.front_end.map(lambda frames, *rest: self.mixture.ratios(frames[:, :-1], *rest), batch)
 
     def enrolled(self, batch: Batch, labels: IndexArray) -> Self:
-        added = self.mixture.with_classes(
-            *_copies(Pieces.of(batch, labels), self.front_end.features, self.seed)
-        )
-        return replace(self, mixture=added)
+        copies = _copies(Pieces.of(batch, labels), self.front_end.features, self.seed)
+        return replace(self, mixture=self.mixture.with_classes(*copies))
 
 
 def _pieces(data: TrainingSet) -> Pieces:

@@ -94,10 +94,8 @@ class AdaptedUBM:
             projection, weights, biases = self._marginal(band)
             x = torch.from_numpy(frames[:, band.mask()[:-1]])
             owners = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths))
-            totals, members = (
-                torch.zeros(len(lengths), biases.shape[1]),
-                _members(x, projection, self.centres),
-            )
+            totals = torch.zeros(len(lengths), biases.shape[1])
+            members = _members(x, projection, self.centres)
             for rows, weight, bias in zip(members, weights, biases, strict=True):
                 if len(rows):
                     totals.index_add_(0, owners[rows], torch.addmm(bias, x[rows], weight))

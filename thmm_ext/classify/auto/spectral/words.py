@@ -11,16 +11,14 @@ from scipy import fft, sparse
 from thmm_ext._cepstra import N_BANDS, to_power
 from thmm_ext.classify.auto.general import Classifiers, shape_network
 from thmm_ext.classify.auto.member import TrainingSet
-from thmm_ext.classify.auto.spectral.augmentation import SpectralAugmentation
+from thmm_ext.classify.auto.spectral.augmentation import Augmentation
 from thmm_ext.decode.segments import split
 from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray, offsets_of
 from thmm_ext.inference.threads import parallel_map
 from thmm_ext.neural.augmentation import FeatureAugmentation
 from thmm_ext.neural.network import DESIGNS
 
-AUGMENTATION = SpectralAugmentation(
-    reverberation=0.45, microphone=0.5, band_limit=0.3, noise=0.7, snr=(3, 24)
-)
+AUGMENTATION = Augmentation(reverberation=0.45, microphone=0.5, band_limit=0.3, noise=0.7, snr=(3, 24))
 HMM_COPIES, NETWORK_COPIES = 3, 14
 FRAMES_PER_COPY = 100_000  # a larger corpus gets fewer copies
 WIDE_BANDS, LOWEST = 26, 6  # the narrow bands below that hold more hum than speech
@@ -28,11 +26,8 @@ CEPSTRA = 20  # all of which the network sees
 WARP = 0.1  # vocal tract length perturbation: the most by which formants move
 ROOT = 0.25  # root compression: a log would magnify the weak bands that noise fills
 FLATTENING = 0.5  # how much of the recording's mean spectrum is taken to be the microphone's
-DESIGN = replace(
-    DESIGNS["shape"],
-    epochs=5,
-    augmentation=FeatureAugmentation(0.6, 0.12, 0.12, 0, 0.12, 0.2, 0.16, 0.16, 0.08),
-)
+MILD = FeatureAugmentation(0.6, 0.12, 0.12, 0, 0.12, 0.2, 0.16, 0.16, 0.08)
+DESIGN = replace(DESIGNS["shape"], epochs=5, augmentation=MILD)
 
 
 @dataclass
@@ -74,9 +69,8 @@ def _copies(batch: Batch, labels: IndexArray, copies: int, seed: int) -> tuple[B
         for number in numbers:
             power = to_power(sequences[number].astype(np.float32))
             found.append(_root_cepstra(power, 0))
-            found += (
-                _root_cepstra(AUGMENTATION(power, rng), int(rng.integers(-10, 11))) for _ in range(copies)
-            )
+            for _ in range(copies):
+                found.append(_root_cepstra(AUGMENTATION(power, rng), int(rng.integers(-10, 11))))
         return found
 
     parts = [x for own in parallel_map(features, np.array_split(np.arange(len(batch)), 8)) for x in own]
