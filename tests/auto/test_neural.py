@@ -11,6 +11,7 @@ from thmm_ext.classify.segment.data import as_segments, as_utterances
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.neural import network
 from thmm_ext.neural.layers import Convolution
+from thmm_ext.neural.optimizer import Optimizer
 
 
 def test_a_convolution_is_the_sum_over_its_taps():
@@ -42,6 +43,23 @@ def test_a_seed_decides_the_network_whatever_the_threads_and_torch_is_left_alone
     assert np.array_equal(found[0], found[1]) and not np.array_equal(found[1], found[2])
     assert torch.equal(state, torch.get_rng_state())
     assert model.score(*ramps((20, 20), rng)) >= 0.95
+
+
+def test_the_optimizer_is_torchs_adamw_under_our_schedule():
+    gradients = torch.from_numpy(np.random.default_rng(0).standard_normal((20, 3)))
+    ours, theirs = torch.ones(3, dtype=torch.float64), torch.ones(3, dtype=torch.float64)
+    optimizer, reference = (
+        Optimizer([ours], [], 20),
+        torch.optim.AdamW([theirs], betas=(0.9, 0.98), weight_decay=0.05),
+    )
+    for step, gradient in enumerate(gradients):
+        theirs.grad, reference.param_groups[0]["lr"] = (
+            gradient,
+            4e-3 * min((step + 1) / 1.6, (20 - step) / 14, 1),
+        )
+        reference.step()
+        optimizer.step([gradient])
+    assert ours.numpy() == pytest.approx(theirs.numpy(), abs=1e-12)
 
 
 def test_an_utterance_scores_alike_in_any_company():

@@ -4,14 +4,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.optim.adamw import adamw  # constructing a `torch.optim.AdamW` imports torch._dynamo, which is slow
 
 from thmm_ext.neural.threads import Map
 
 ADAM_RATE, MUON_RATE, WEIGHT_DECAY = 4e-3, 0.02, 0.05
+ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 class Optimizer:
-    """Muon for the hidden matrices and AdamW for the rest, warmed up, held, and run down over `steps`."""
+    """Muon for the `hidden` matrices and AdamW for the rest, with linear warm-up and decay over `steps`."""
 
     def __init__(
         self,
@@ -23,7 +25,7 @@ class Optimizer:
     ) -> None:
         self.parameters, self.steps, self.rate_scale, self.done = list(parameters), steps, rate_scale, 0
         self.hidden, self.decay = {id(weight) for weight in hidden}, decay
-        self.means, self.squares = ([torch.zeros_like(w) for w in self.parameters] for _ in range(2))
+        self.moments = [(torch.zeros_like(w), torch.zeros_like(w), torch.zeros(())) for w in self.parameters]
 
     def step(self, *gradients: Sequence[torch.Tensor], run: Map = map) -> None:
         """Each argument holds a gradient for every parameter, from one part of the batch."""
@@ -39,16 +41,13 @@ class Optimizer:
         list(run(update, [largest_first[i :: len(gradients)] for i in range(len(gradients))]))
 
     def _update(self, i: int, gradient: torch.Tensor, rate: float) -> None:
-        weight, mean = self.parameters[i], self.means[i].lerp_(gradient, 0.1)
+        weight, (mean, square, count) = self.parameters[i], self.moments[i]
         if id(weight) in self.hidden:
-            rate, move = rate * MUON_RATE, _orthogonalized(gradient.lerp(mean, 0.9))
+            move = _orthogonalized(gradient.lerp(mean.lerp_(gradient, 0.1), 0.9))
+            weight.mul_(1 - rate * MUON_RATE * self.decay).add_(move, alpha=-rate * MUON_RATE)
         else:
-            spread = self.squares[i].lerp_(gradient.square(), 0.02).sqrt().add_(1e-8)
-            rate, move = (
-                rate * ADAM_RATE,
-                mean / spread * ((1 - 0.98**self.done) ** 0.5 / (1 - 0.9**self.done)),
-            )
-        weight.mul_(1 - rate * self.decay).add_(move, alpha=-rate)
+            options = ADAM | {"lr": rate * ADAM_RATE, "weight_decay": self.decay}
+            adamw([weight], [gradient], [mean], [square], [], [count], foreach=False, **options)
 
 
 def _orthogonalized(gradient: torch.Tensor) -> Any:
