@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from thmm_ext.interop.rows import AsRows as AsRows
     from thmm_ext.interop.rows import pad_rows as pad_rows
     from thmm_ext.interop.rows import seeded_mixture as seeded_mixture
-    from thmm_ext.interop.saving import load as load
-    from thmm_ext.interop.saving import save as save
+    from thmm_ext.io.saving import load as load
+    from thmm_ext.io.saving import save as save
     from thmm_ext.models.conversion import from_pomegranate as from_pomegranate
     from thmm_ext.models.conversion import to_pomegranate as to_pomegranate
     from thmm_ext.models.ldm import LinearDynamicModel as LinearDynamicModel
@@ -57,8 +57,8 @@ _HOMES = {
     "choose_size": "models.selection",
     "from_pomegranate": "models.conversion",
     "to_pomegranate": "models.conversion",
-    "load": "interop.saving",
-    "save": "interop.saving",
+    "load": "io.saving",
+    "save": "io.saving",
 }
 _MODULES = ("datasets", "plot", "speech", "testing")
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from thmm_ext._progress import Step, progress
 from thmm_ext.cli.failures import Failures
-from thmm_ext.interop import saving_file
+from thmm_ext.io import container
 from thmm_ext.speech import FrontEnd, Recording, choose_sample_rate, find_audio, splits
 from thmm_ext.speech.features import map_in_threads
 from thmm_ext.speech.pauses import Timeline, shortened
@@ -54,25 +54,22 @@ def read_header(path: Path, whole: str | None = None) -> tuple[FrontEnd, bool]:
 
     `whole` names something asked for that only a model of whole recordings can do.
     """
-    if (header := saving_file.read(path)[0].get("audio")) is None:
+    if (header := container.read(path)[0].get("audio")) is None:
         raise ValueError(
             f"{path}: this model has no feature settings, so it cannot read audio. Use one from thmm train, "
             "or save speech.AudioClassifier(front_end, classifier)."
         )
     try:
-        front_end, segments = (
-            FrontEnd(**FrontEnd.FORMER_SETTINGS | header["front_end"]),
-            bool(header["segments"]),
-        )
+        front_end, segments = FrontEnd(**header["front_end"]), bool(header["segments"])
     except (TypeError, KeyError, ValueError):
-        raise saving_file.damaged(path, "its feature settings are not valid") from None
+        raise container.damaged(path, "its feature settings are not valid") from None
     if segments and whole:
         raise ValueError(f"{path}: this model labels segments. For {whole}, train one without --segments.")
     return front_end, segments
 
 
 def read_model(path: Path) -> AudioClassifier:
-    return import_module("thmm_ext.interop.saving").load(path)
+    return import_module("thmm_ext.io.saving").load(path)
 
 
 def read_verifier(path: Path) -> Any:

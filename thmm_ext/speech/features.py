@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -56,8 +56,6 @@ class FrontEnd:
     silence: str = "ignore"
     listens_for: str = STEADY
     invertible: bool = False  # a Hann window, no pre-emphasis, and the bands' total as the energy
-
-    FORMER_SETTINGS: ClassVar = {"silence": "keep"}  # of a saved front end that lacks them
 
     def __post_init__(self) -> None:
         self._check("sample_rate", Integral, 1000, MAX_RATE)

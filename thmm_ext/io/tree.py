@@ -1,7 +1,9 @@
 """Objects to a JSON tree beside a set of arrays, and back.
 
 None, booleans, integers, finite floats and text stand for themselves. Any other value is a list whose first
-item is its kind. Mutable values are numbered as they are met, and ["same", number] is a later use of one.
+item is its type. Mutable values are numbered as they are met, and ["same", number] is a later use of one.
+An instance is ["object", name, state], or ["record", name, state] for a named tuple. The name is a tag of
+`KINDS`, or "module:Class" for a class that is not ours.
 """
 
 import datetime
@@ -18,7 +20,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from thmm_ext.interop import saving_classes as classes
+from thmm_ext.io import foreign
+from thmm_ext.io.kinds import ADDED, KINDS, PLAIN, TAGS, TORCH_GROUPS, full_name, is_ours, tag_of
+from thmm_ext.io.state import blank, record, restore, state_of
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "list": list, "set": set}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "defaultdict": defaultdict}
@@ -77,7 +81,14 @@ _VALUES: dict[str, tuple[type, Callable[[Any], Iterable[Any]], Callable[..., Any
     ),
     "RandomState": (np.random.RandomState, lambda x: [x.get_state(legacy=False)], _random_state),
 }
-_KINDS = {cls: kind for kind, (cls, _, _) in _VALUES.items()}
+_VALUE_NAMES = {cls: name for name, (cls, _, _) in _VALUES.items()}
+
+
+def _name(cls: type, place: str) -> str:
+    name = full_name(cls)
+    if is_ours(cls) and name not in TAGS:
+        raise Unsavable(f"{place} is a {cls.__name__}, which has no row in thmm_ext.io.kinds. Leave it out.")
+    return TAGS.get(name, name)
 
 
 class Writer:
@@ -92,22 +103,18 @@ class Writer:
             return value
         if id(value) in self._seen:
             return ["same", self._seen[id(value)][0]]
-        if cls in _KINDS:
-            return [_KINDS[cls], *self._items(_VALUES[_KINDS[cls]][1](value), place)]
+        if cls in _VALUE_NAMES:
+            return [_VALUE_NAMES[cls], *self._items(_VALUES[_VALUE_NAMES[cls]][1](value), place)]
         if cls in (tuple, frozenset):
             return [cls.__name__, *self._items(value, place)]
         if isinstance(value, enum.Enum):
-            return ["enum", classes.name_of(cls), value.name]
+            return ["enum", _name(cls, place), value.name]
         if isinstance(value, np.generic):
             return ["scalar", self._array(np.asarray(value), place)]
         if isinstance(value, np.dtype):
             return ["dtype", value.str]
         if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return [
-                "record",
-                classes.name_of(cls),
-                self._named(zip(value._fields, value, strict=True), place),
-            ]
+            return ["record", _name(cls, place), self._named(state_of(value).items(), place)]
         self._seen[id(value)] = len(self._seen), value
         return self._mutable(value, place)
 
@@ -126,10 +133,10 @@ class Writer:
             flags = [cls is torch.nn.Parameter, value.requires_grad and value.is_leaf]
             array = self._array(data.numpy(force=True), place)
             return ["tensor", array, str(value.dtype), *flags, self._named(vars(value).items(), place)]
-        if classes.is_plain(cls) and not isinstance(value, tuple):
-            state = self._named(classes.state_of(value).items(), place)
+        if is_ours(cls) or (foreign.is_plain(cls) and not isinstance(value, tuple)):
+            name, state = _name(cls, place), self._named(state_of(value).items(), place)
             items = [self._pairs(value, place)] if isinstance(value, dict) else []
-            return ["object", classes.name_of(cls), state, *items]
+            return ["object", name, state, *items]
         named = f" ({value.__qualname__})" if hasattr(value, "__qualname__") else ""
         raise Unsavable(
             f"{place} is a {cls.__name__}{named}, and a model file holds only data, never code or handles. "
@@ -142,7 +149,7 @@ class Writer:
         return [self.tree(value, f"{place}[{i}]") for i, value in enumerate(values)]
 
     def _named(self, pairs: Iterable[tuple[str, Any]], place: str) -> dict[str, Any]:
-        inner = ("_parameters", "_buffers", "_modules")
+        inner = (ADDED, *TORCH_GROUPS)
         return {
             name: self.tree(value, place if name in inner else f"{place}.{name}") for name, value in pairs
         }
@@ -167,8 +174,16 @@ class Writer:
 
 
 class Reader:
-    def __init__(self, arrays: dict[str, np.ndarray], given: list[type]) -> None:
-        self._arrays, self._given = arrays, given
+    """For a file of an earlier format, `rename` gives a name's tag and `convert` a tag's present state."""
+
+    def __init__(
+        self,
+        arrays: dict[str, np.ndarray],
+        given: list[type],
+        rename: Callable[[str], str] = lambda name: name,
+        convert: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda tag, state: state,
+    ) -> None:
+        self._arrays, self._given, self._rename, self._convert = arrays, given, rename, convert
         self._seen: list[Any] = []
         self._classes: dict[str, type] = {}
 
@@ -185,15 +200,13 @@ class Reader:
         if kind in ("tuple", "frozenset"):
             return _COLLECTIONS[kind](map(self.value, parts))
         if kind == "enum":
-            return self._class(parts[0], enum.Enum).__members__[parts[1]]
+            return self._class(parts[0]).__members__[parts[1]]
         if kind == "scalar":
             return self._array(*parts[0])[()]
         if kind == "dtype":
             return np.dtype(str(parts[0]))
         if kind == "record":
-            cls = self._class(parts[0], tuple)
-            fields = cls._field_defaults | self._named(parts[1])
-            return tuple.__new__(cls, [fields[name] for name in cls._fields])
+            return self._instance(None, *parts)
         return self._mutable(kind, parts)
 
     def _mutable(self, kind: str, parts: list[Any]) -> Any:
@@ -213,21 +226,35 @@ class Reader:
             self._seen[number] = value.requires_grad_(requires_grad)
             vars(value).update(self._named(attributes))
         elif kind == "object":
-            if not classes.is_plain(cls := self._class(parts[0], object)):
-                raise ValueError(f"{cls.__name__} is not plain data")
-            value = self._seen[number] = classes.blank(cls)
-            classes.restore(value, self._named(parts[1]))
-            if isinstance(value, dict):
-                dict.update(value, self._pairs(parts[2]))
+            value = self._seen[number] = self._instance(number, *parts)
         else:
             value = self._seen[number] = self._array(kind, *parts)
         return value
 
-    def _class(self, name: str, base: type) -> Any:
+    def _instance(self, number: int | None, name: str, trees: dict[str, Any], items: Any = ()) -> Any:
+        """The class decides how it is built, so one may change between a named tuple and a plain class."""
+        if self._rename(name) == PLAIN:
+            return self._named(trees) | self._pairs(items)
+        if not foreign.is_plain(cls := self._class(name)):
+            raise ValueError(f"{cls.__name__} is not plain data")
+        if issubclass(cls, tuple):
+            return record(cls, self._state(cls, trees))
+        value = blank(cls)
+        if number is not None:  # its own state may refer to it
+            self._seen[number] = value
+        restore(value, self._state(cls, trees))
+        if isinstance(value, dict):
+            dict.update(value, self._pairs(items))
+        return value
+
+    def _state(self, cls: type, trees: dict[str, Any]) -> dict[str, Any]:
+        state = self._named(trees)
+        return self._convert(tag, state) if (tag := tag_of(cls)) else state
+
+    def _class(self, name: str) -> Any:
         if name not in self._classes:
-            self._classes[name] = classes.find(name, self._given)
-        if not issubclass(self._classes[name], base):
-            raise ValueError(f"{name} is no {base.__name__}")
+            kind = KINDS.get(self._rename(name))
+            self._classes[name] = kind.load_class() if kind else foreign.find(name, self._given)
         return self._classes[name]
 
     def _named(self, trees: dict[str, Any]) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from thmm_ext.interop import saving_file
-from thmm_ext.interop.saving_classes import UnknownClass
-from thmm_ext.interop.saving_file import StrPath
-from thmm_ext.interop.saving_tree import Reader, Unsavable, Writer
+from thmm_ext.io import container, format1
+from thmm_ext.io.container import StrPath
+from thmm_ext.io.foreign import UnknownClass
+from thmm_ext.io.tree import Reader, Unsavable, Writer
 
 
 def save(model: Any, path: StrPath) -> None:
@@ -21,7 +21,7 @@ def save(model: Any, path: StrPath) -> None:
     # With this, the command line can start on the audio before it has imported torch.
     if hasattr(model, "audio_settings"):
         header["audio"] = model.audio_settings()
-    saving_file.write(path, header, writer.arrays)
+    container.write(path, header, writer.arrays)
 
 
 def load(path: StrPath, classes: Iterable[type] = ()) -> Any:
@@ -32,10 +32,11 @@ def load(path: StrPath, classes: Iterable[type] = ()) -> Any:
     given: list[Any] = [classes] if isinstance(classes, type) else list(classes)
     if not all(isinstance(cls, type) for cls in given):
         raise ValueError("classes must be a list of classes, as in load(path, classes=[Drift]).")
-    header, arrays = saving_file.read(path)
+    header, arrays = container.read(path)
+    converters = (format1.rename, format1.convert) if header["format"] == 1 else ()
     try:
-        return Reader(arrays, given).value(header["model"])
+        return Reader(arrays, given, *converters).value(header["model"])
     except UnknownClass as error:
         raise ValueError(f"{path}: {error}") from None
     except Exception as error:  # the checksum holds, so this file was put together by something else
-        raise saving_file.damaged(path, "its header does not describe a model") from error
+        raise container.damaged(path, "its header does not describe a model") from error

@@ -13,10 +13,11 @@ import numpy as np
 import safetensors.numpy
 
 from thmm_ext._files import write_atomically
+from thmm_ext.io import format1
 
 StrPath = str | os.PathLike[str]
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "thmm_ext"  # the only metadata, since safetensors writes several in no fixed order
 _BLANK = "0" * 64  # stands for the checksum while that is computed
 _MAX_HEADER = 100_000_000  # safetensors' own limit
@@ -68,6 +69,8 @@ def _header(path: StrPath, text: bytes) -> dict[str, Any]:
         header = json.loads(json.loads(text)["__metadata__"][_KEY])
         newer = header["format"] > FORMAT
         sound = newer or (header["format"] >= 1 and header["sha256"].isascii())
+        if header["format"] == 1:
+            format1.convert_header(header)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         sound = False
     if not sound:

@@ -1,0 +1,1 @@
+"""The model file. `container`, `kinds` and `format1` do not import torch."""

@@ -1,0 +1,200 @@
+"""Our classes that a model file may hold: the tag, the home and the fields of each.
+
+Files depend on the tags and the fields' names, and on nothing else here.
+"""
+
+from importlib import import_module
+from importlib.util import resolve_name
+
+ADDED = "+"  # the key, beside an object's fields, of the attributes that a user has given it
+PLAIN = "plain"  # the tag that a converter gives to an object whose class is gone: it is read as a dict
+TORCH_GROUPS = ("_parameters", "_buffers", "_modules")
+
+
+class Kind:
+    """One row of `KINDS`. Names are separated by spaces.
+
+    Parameters
+    ----------
+    home : "module:Class", with a leading dot for a module of this package.
+    fields : the attributes that are stored. `name=attribute` stores an attribute under another name.
+    parameters : further fields, which are torch parameters even while they are None.
+    caches : attributes that are not stored. Nor is any `cached_property`.
+    """
+
+    def __init__(self, home: str, fields: str = "", parameters: str = "", caches: str = "") -> None:
+        self.home = resolve_name(home, "thmm_ext")
+        self.parameters, self.caches = parameters.split(), caches.split()
+        names = [field.split("=") for field in fields.split() + self.parameters]
+        self.attributes = {name[0]: name[-1] for name in names}  # by field
+
+    def load_class(self) -> type:
+        module, name = self.home.split(":")
+        return getattr(import_module(module), name)
+
+
+_DISTRIBUTION = "training inertia frozen check_data d"
+_MODEL = (
+    f"{_DISTRIBUTION} max_iter tol n_init random_state verbose history columns "
+    "recipe=_recipe summaries=_summaries"
+)
+_MARKOV = f"{_MODEL} smoothing min_variance estimator fuzziness typical_variance distributions"
+_EMISSION = f"{_DISTRIBUTION} order has_parameters initial typical_frames"
+_SYMBOLS = f"{_EMISSION} n_symbols smoothing summaries=_summaries"
+_FITTED = "classes_ n_features_in_ columns_"
+_VERIFIER = "threshold_ strangers_"
+_SEGMENTS = (
+    "models rule weights scoring order smoothing duration_scale language_scale posterior_scale "
+    f"validation_fraction recognition random_state {_FITTED} scorers_ durations_ language_ bigram_ "
+    "longest_runs_ combination_ first_pass_ decoder_scales_"
+)
+
+KINDS = {
+    # Models
+    "temporal-hmm": Kind(
+        ".models.temporal_hmm:TemporalHMM",
+        f"{_MARKOV} topology shared normalized sample_length return_sample_paths max_duration",
+        parameters="edges starts ends durations longer",
+        caches="_cache",
+    ),
+    "temporal-gmm": Kind(
+        ".models.temporal_gmm:TemporalGMM",
+        f"{_MARKOV} temporal scoring",
+        parameters="edges starts priors",
+        caches="_cache",
+    ),
+    "ldm": Kind(
+        ".models.ldm:LinearDynamicModel",
+        f"{_MODEL} n_states covariance_type fixed stable min_variance initialized=_initialized "
+        "floors=_floors summarized_under=_summarized_under",
+        parameters="transition_matrices observation_matrices transition_covariance observation_covariance "
+        "transition_offsets observation_offsets initial_state_mean initial_state_covariance",
+        caches="_cache_system",
+    ),
+    "recipe": Kind(".models.recipe:Recipe", "factory arguments"),
+    "history": Kind(".training.em:History", "objective frames stop_reason"),
+    "size-choice": Kind(".models.selection:Choice", "model size criteria"),
+    "quantizer": Kind(
+        ".models.quantizer:Quantizer", "n_symbols standardize random_state centres_ scale_ columns_"
+    ),
+    "as-rows": Kind(".interop.rows:AsRows", f"{_DISTRIBUTION} model n_features length waiting=_waiting"),
+    # Emissions. The members of a list are the fields "0", "1" and so on.
+    "module-list": Kind("torch.nn.modules.container:ModuleList", "training"),
+    "normal-stack": Kind(".emissions.stack:NormalStack", "training size covariance_type frozen means covs"),
+    "conditional-emission": Kind(".emissions.conditional:ConditionalEmission", _EMISSION),
+    "autoregressive-normal": Kind(
+        ".emissions.temporal:AutoregressiveNormal",
+        f"{_EMISSION} covariance_type summaries=_summaries",
+        parameters="coefficients bias covs",
+    ),
+    "temporal-categorical": Kind(".emissions.temporal:TemporalCategorical", _SYMBOLS, "edges starts priors"),
+    "categorical-history": Kind(".emissions.history:CategoricalHistory", _SYMBOLS, "edges starts priors"),
+    "neural-normal": Kind(
+        ".emissions.neural:NeuralNormal",
+        f"{_EMISSION} width steps seed updates centre unit regression deviation held=_held",
+        parameters="hidden output",
+    ),
+    # Statistics that await `from_summaries`
+    "statistics": Kind(".inference.statistics:Statistics"),
+    "diagonal-moments": Kind(".emissions.diagonal:Moments", "centre count first second"),
+    "scatter": Kind(".emissions.affine:Scatter", "centre sums"),
+    "extent": Kind(".emissions.families:Extent", "mins maxs"),
+    "unsummarized": Kind(".emissions.custom:Unsummarized", "parts counts"),
+    # Sequence classifiers
+    "sequence-classifier": Kind(
+        ".classify.sequence:SequenceClassifier",
+        "model priors random_state adapt relevance adapt_iterations shared_codebook calibration "
+        f"{_FITTED} {_VERIFIER} models_ class_prior_ class_count_ background_ typical_variance_ "
+        "largest_symbols_ codewords_shared_ calibration_ mmi_objective_",
+    ),
+    "combined-classifier": Kind(
+        ".classify.sequence_combined:CombinedClassifier",
+        f"models rule weights validation_fraction random_state classes_ {_VERIFIER} models_ rule_ weights_ "
+        "calibrations_ temperature_ dev_errors_ dev_error_",
+    ),
+    "calibration": Kind(".classify.calibration:Calibration", "temperature power"),
+    "threshold": Kind(".classify.verification:Threshold", "ratio floor spreads"),
+    "impostor-calibration": Kind(".classify.verification:Strangers", "slope threshold"),
+    # Segment classifiers and decoding
+    "segment-classifier": Kind(".classify.segment:SegmentClassifier", _SEGMENTS),
+    "per-label": Kind(".classify.segment_scorers:PerLabel", "model best_path models chains"),
+    "in-context": Kind(
+        ".classify.segment_context:InContext",
+        "model best_path models chains relevance fewest pairs durations bigram scales",
+    ),
+    "label-chains": Kind(".inference.semimarkov_search:LabelChains", "entry within exits"),
+    "segment-scales": Kind(".classify.segment_graph:Scales", "duration language posterior"),
+    "segment-combination": Kind(".classify.segment_graph:Combination", "rule scales weights joint ranking"),
+    "log-gaussian-durations": Kind(".models.durations:LogGaussianDurations", "means variances longest"),
+    "m-gram": Kind(".models.mgram:MGram", "order automaton"),
+    "automaton": Kind(".inference.semimarkov_graph:Automaton", "table following ends"),
+    "decoder": Kind(".classify.decoder:Decoder", "classifier beam scales"),
+    "decoder-scales": Kind(".classify.decoder_search:DecoderScales", "first mix rule members rule_weights"),
+    "decoder-weights": Kind(".classify.decoder_search:Mix", "weights duration language penalty temperature"),
+    "hypothesis": Kind(".classify.decoder:Hypothesis", "labels bounds confidences score"),
+    "alignment": Kind(".classify.decoder:Alignment", "labels bounds score"),
+    # Networks
+    "neural-classifier": Kind(
+        ".classify.neural:NeuralClassifier", f"design effort random_state {_FITTED} scorer_ class_prior_"
+    ),
+    "neural-scorer": Kind(
+        ".classify.neural:NeuralScorer",
+        "design effort random_state units_ n_classes_ network_ chains log_priors_",
+    ),
+    "network-design": Kind(
+        ".classify.neural_network:Design",
+        "width dilations cells head crop batch epochs most_work distortion taps",
+    ),
+    "feature-augmentation": Kind(
+        ".classify.neural_inputs:Distortion",
+        "shift offset linear noise stretch pad blend contrast mask level",
+    ),
+    "standardizer": Kind(".classify.neural_inputs:Units", "mean deviation"),
+    "network": Kind(
+        ".classify.neural_network:Network",
+        "training design trunk frame_head embedding neighbours segment_head",
+    ),
+    "convolution": Kind(".emissions.layers:Convolution", "training taps dilation", "weight bias"),
+    "layer": Kind(".emissions.layers:Layer", "training taps dilation mean variance", "weight bias gain"),
+    # auto
+    "auto-classifier": Kind(
+        ".classify.auto:AutoClassifier",
+        f"cepstra priors random_state {_FITTED} {_VERIFIER} members_ weights_ generative_weights_ "
+        "held_out_errors_ class_prior_ class_count_ order_",
+    ),
+    "auto-segment-classifier": Kind(".classify.auto:AutoSegmentClassifier", f"{_SEGMENTS} trigram_"),
+    "auto-member": Kind(".classify.auto_members:Member", "view classifiers ridge"),
+    "auto-view": Kind(".classify.auto_views:View", "relative units projection step shortest deltas final"),
+    "word-member": Kind(".classify.spectral.word_members:WordMember", "member seed"),
+    "voice-mixture": Kind(".classify.spectral.voice_members:VoiceMixture", "view mixture seed"),
+    "voice-network": Kind(".classify.spectral.voice_members:VoiceNetwork", "view network log_priors"),
+    "voice-view": Kind(".classify.spectral.voice_members:VoiceView", "features passband"),
+    "voice-features": Kind(".classify.spectral.voice:VoiceFeatures", "typical deviation level"),
+    "adapted-mixture": Kind(
+        ".classify.spectral.mixture:AdaptedMixture",
+        "spread projection centres means covariances shares offsets log_shares",
+    ),
+    "passband": Kind(".classify.spectral.passband:Passband", "low high"),
+    "passband-detector": Kind(".classify.spectral.passband:PassbandDetector", "layers passbands"),
+    # Audio
+    "audio-classifier": Kind(".speech.trained:AudioClassifier", "front_end classifier"),
+    "front-end": Kind(
+        ".speech.features:FrontEnd",
+        "sample_rate window hop n_cepstra n_mels delta_order normalize_energy subtract_mean silence "
+        "listens_for invertible",
+    ),
+}
+TAGS = {kind.home: tag for tag, kind in KINDS.items()}
+
+
+def full_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("thmm_ext.")
+
+
+def tag_of(cls: type) -> str | None:
+    """The tag of a class, or else of its nearest base that has one."""
+    return next((TAGS[name] for name in map(full_name, cls.__mro__) if name in TAGS), None)
