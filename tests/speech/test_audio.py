@@ -69,6 +69,13 @@ def test_joined_and_tagged_mp3s(tmp_path, write, tone):
     )
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_tag_that_is_not_utf_8_and_a_format_other_than_wav_read_quietly(tmp_path, write, tone):
+    data = encode(tmp_path / "a.wav", "pcm_s16le", tone(16_000, 1), 16_000).read_bytes()
+    assert len(read_audio(write("b.wav", data.replace(b"Lavf", b"\xff\xfe\xe9f"))).samples) == 16_000
+    assert len(read_audio(encode(tmp_path / "a.flac", "flac", tone(16_000, 1), 16_000)).samples) == 16_000
+
+
 @pytest.mark.parametrize("order", "<>")
 def test_sphere_named_wav(sphere, tone, order):
     assert_allclose(read_audio(sphere("SA1.WAV", order=order)).samples, tone(), atol=2**-16)

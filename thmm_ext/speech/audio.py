@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 from statistics import median_low
@@ -28,7 +28,6 @@ _OPTIONS = {
     # Playlists (HLS, concat) are formats too: leaving them out keeps FFmpeg to the one file it was given.
     "format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,nistsphere,aiff,au,caf,matroska",
     "protocol_whitelist": "file",
-    "max_size": str(_BLOCK),  # WAV packets, which are tiny by default
     "max_probe_packets": "1",  # or opening a WAV searches all of it for a hidden surround stream
 }
 
@@ -45,7 +44,7 @@ def read_audio(path: StrPath, sample_rate: int | None = None) -> Audio:
     """Decode a local file, average its channels and resample it (by default it keeps its own rate)."""
     av = require("av", "speech")
     with _open(path) as stream:
-        file_rate = stream.rate
+        file_rate = stream.codec_context.rate
         sample_rate = sample_rate or file_rate
         # An MP3's duration may be a poor guess from its first frame, so only decoding can refuse one.
         if stream.duration and stream.codec_context.name.startswith(("flac", "vorbis", "opus", "aac")):
@@ -123,7 +122,7 @@ def _check_length(path: StrPath, seconds: float) -> None:
 def read_sample_rate(path: StrPath) -> int:
     """The rate at which a file is stored."""
     with _open(path) as stream:
-        return int(stream.rate)
+        return int(stream.codec_context.rate)
 
 
 @contextmanager
@@ -137,9 +136,12 @@ def _open(path: StrPath) -> Iterator[Any]:
     try:
         # The prefix stops a name such as "http:x.wav" from being read as a protocol.
         name = f"file:{Path(path).absolute()}"
-        with av.open(name, container_options=_OPTIONS, metadata_errors="replace") as container:
+        # A tag that is not UTF-8 is an error by default in the releases of PyAV that have this option.
+        lenient = {"metadata_errors": "replace"} if hasattr(av.container.Container, "metadata_errors") else {}
+        with av.open(name, container_options=_options(path), **lenient) as container:
             streams = container.streams.audio
-            if not streams or streams[0].codec_context is None or not 0 < streams[0].rate <= MAX_RATE:
+            codec = streams[0].codec_context if streams else None
+            if codec is None or not 0 < codec.rate <= MAX_RATE:
                 raise ValueError(f"{path}: the file holds no audio that can be decoded. Convert it to WAV.")
             yield streams[0]
     except av.FFmpegError as error:
@@ -147,6 +149,14 @@ def _open(path: StrPath) -> Iterator[Any]:
             f"{path}: cannot be read as audio ({error.strerror}). "
             "Give an undamaged WAV, FLAC, Ogg, MP3, M4A or SPHERE file, or leave it out."
         ) from None
+
+
+def _options(path: StrPath) -> dict[str, str]:
+    """WAV packets are tiny by default. PyAV warns if another format is given the option that enlarges them."""
+    with suppress(OSError), open(path, "rb") as file:  # FFmpeg reports a file that cannot be read
+        if file.read(12)[8:] == b"WAVE":
+            return _OPTIONS | {"max_size": str(_BLOCK)}
+    return _OPTIONS
 
 
 def _decode(stream: Any) -> Iterator[Any]:
