@@ -1,8 +1,10 @@
 """The models as objects: building, editing, copying, and the forms that data comes in."""
 
+import contextlib
 import copy
 import multiprocessing
 import pickle
+import threading
 
 import numpy as np
 import pandas as pd
@@ -17,6 +19,7 @@ from sklearn.base import clone
 import thmm_ext as te
 from tests.hmm.builders import KINDS, random_data, random_model
 from tests.hmm.oracle import enumerate_paths, flatten
+from thmm_ext.inference.threads import parallel_map
 
 X = np.random.default_rng(0).normal(size=(6, 30, 2))
 
@@ -170,7 +173,11 @@ def test_a_request_beyond_memory_is_refused_with_its_size():
 
 
 def score_in_child(model, data, results):
-    results.put(model.log_probability(data).sum().item())
+    # Scoring alone would pass on one thread, but a barrier opens only if two are running.
+    barrier = threading.Barrier(2, timeout=5)
+    with contextlib.suppress(threading.BrokenBarrierError):
+        parallel_map(lambda _: barrier.wait(), range(2))
+    results.put((model.log_probability(data).sum().item(), barrier.broken))
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
@@ -179,9 +186,10 @@ def test_threads_work_after_a_fork(threads):
     threads(2)
     model, data, context = fitted(), np.tile(X, (400, 1, 1)), multiprocessing.get_context("fork")
     expected, results = model.log_probability(data).sum().item(), context.Queue()
+    parallel_map(abs, range(2))  # the pool must have started before the fork
     child = context.Process(target=score_in_child, args=(model, data, results), daemon=True)
     child.start()
-    assert results.get(timeout=60) == expected
+    assert results.get(timeout=60) == (expected, False)
 
 
 def test_quantizer_gives_the_nearest_centre():

@@ -1,7 +1,8 @@
 """One small model of each kind, and the files that later releases must still open.
 
-`python -m tests.saving.examples` saves the kinds that have no file yet, with their scores. A file stands for
-those that users hold, so replace one, by deleting it first, only if no release has written its like.
+`python -m tests.saving.examples` saves the kinds that have no file yet, with their scores before and
+after more training. A file stands for those that users hold, so replace one, by deleting it first, only if no
+release has written its like.
 """
 
 import json
@@ -10,7 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from pomegranate.distributions import Exponential, IndependentComponents, Normal
+import torch
+from pomegranate.distributions import Exponential, Gamma, IndependentComponents, Normal, Uniform
+from pomegranate.gmm import GeneralMixtureModel
+from sklearn.base import clone
 
 import thmm_ext as te
 from thmm_ext.classify.neural import DESIGNS
@@ -56,6 +60,78 @@ def segment_classifier():
     return te.SegmentClassifier(models, weights="equal").fit(utterances(), y)
 
 
+class Drift(te.ConditionalEmission):
+    rho, products, squares = 0.5, 0.0, 0.0
+
+    def log_probability(self, X, past):
+        return torch.distributions.Normal(self.rho * past[:, 0], 1.0).log_prob(X).sum(dim=1)
+
+    def summarize(self, X, past, sample_weight):
+        self.products += float(sample_weight @ (X * past[:, 0]).sum(dim=1))
+        self.squares += float(sample_weight @ (past[:, 0] ** 2).sum(dim=1))
+
+    def from_summaries(self):
+        self.rho, self.products, self.squares = self.products / self.squares, 0.0, 0.0
+
+
+class OwnHMM(te.TemporalHMM):
+    pass
+
+
+def own_classes():
+    model = OwnHMM([Drift(), normal(3.0)], **QUICK)
+    model.note = "mine"
+    model.register_buffer("extra", torch.ones(2))
+    return model.fit(frames())
+
+
+def normal(mean, **options):
+    return Normal([mean, mean + 0.5], [1.0, 2.0], "diag", **options)
+
+
+def edge_by_edge():
+    model, a, b = te.TemporalHMM(**QUICK), normal(2.0), normal(4.0, frozen=True)
+    model.add_distributions([a, b])
+    a.means.frozen = True
+    for edge in [
+        (model.start, a, 1),
+        (a, a, 0.6),
+        (a, b, 0.4),
+        (b, a, 0.2),
+        (b, b, 0.7),
+        (b, model.end, 0.1),
+    ]:
+        model.add_edge(*edge)
+    return model.fit(frames())
+
+
+def edited_stack():
+    model = small_gmm().fit(frames())
+    model.distributions[0].means += 0.25
+    return model
+
+
+def pending(model):
+    model.fit(frames()).summarize(frames()[:6])
+    return model
+
+
+def families():
+    tied, mixture = Normal(), GeneralMixtureModel([normal(3.0), Exponential()])
+    return te.TemporalHMM([tied, Gamma(), mixture, Uniform(), tied], **QUICK)
+
+
+def in_context():
+    y = [["abc"[(i + k // 2) % 3] for k in range(6)] for i in range(10)]
+    scorer = te.InContext(te.TemporalHMM.gaussian(1, **QUICK), fewest=10)
+    return te.SegmentClassifier({"context": scorer}).fit(utterances(), y)
+
+
+def verifier():
+    classifier = te.SequenceClassifier(small_gmm(), adapt=True).fit(frames(), LABELS)
+    return classifier.calibrate(frames(), LABELS).fit_threshold(frames(), [*LABELS[:-2], "z", "z"])
+
+
 KINDS = {
     "gmm": lambda: te.TemporalGMM.gaussian(3, temporal=False, **QUICK).fit(frames()),
     "temporal-gmm": lambda: te.TemporalGMM.gaussian(3, "full", **QUICK).fit(frames()),
@@ -75,13 +151,24 @@ KINDS = {
         FrontEnd(n_cepstra=1, delta_order=1), build("sequence-classifier")
     ),
     "segment-classifier": segment_classifier,
+    "own-classes": own_classes,
+    "edge-by-edge-hmm": edge_by_edge,
+    "edited-stack": edited_stack,
+    "neural-hmm": lambda: te.TemporalHMM([te.NeuralNormal(width=2, steps=2)], **QUICK).fit(frames()),
+    "pending-hmm": lambda: pending(te.TemporalHMM.gaussian(2, 2, **QUICK)),
+    "pending-families": lambda: pending(families()),
+    "pending-ldm": lambda: pending(te.LinearDynamicModel(1, fixed=["transition_offsets"], **QUICK)),
+    "context-segment-classifier": in_context,
+    "threshold-classifier": verifier,
 }
+# A fit from scratch of these depends on a random start or on Newton's tolerance, which may change.
+UNSTABLE_START = ("mixed-hmm", "neural-hmm", "pending-families", "own-classes")
 
 
 def scores(kind, model):
     if kind == "quantizer":
         return np.ravel(model.transform(frames()[:2]))
-    if kind == "segment-classifier":
+    if kind.endswith("segment-classifier"):
         decoded = te.Decoder(model).decode(frames()[:2])
         return np.append(model.predict_proba(utterances()[:1]), [one.score for one in decoded])
     if kind == "audio-classifier":
@@ -96,8 +183,29 @@ def build(kind):
         return KINDS[kind]()
 
 
-if __name__ == "__main__":
+def after_training(kind, path):
+    """A saved model's scores after an update from its pending statistics, after `fit`, and after a new fit."""
+    X, (updated, model) = symbols() if kind == "discrete-hmm" else frames(), (te.load(path), te.load(path))
+    updated.from_summaries()
+    with warnings.catch_warnings(action="ignore"):
+        models = {"updated": updated, "continued": model.fit(X)}
+        models |= {} if kind in UNSTABLE_START else {"cloned": clone(model).fit(X)}
+    return {name: scores(kind, model).tolist() for name, model in models.items()}
+
+
+MODELS = [kind for kind in KINDS if not kind.endswith(("classifier", "quantizer"))]
+
+
+def write_missing():
     for kind in KINDS:
         if not (path := FILES / f"{kind}.thmm").exists():
             te.save(model := build(kind), path)
             path.with_suffix(".json").write_text(json.dumps(scores(kind, model).tolist()) + "\n")
+        if kind in MODELS and not (record := path.with_suffix(".training.json")).exists():
+            record.write_text(json.dumps(after_training(kind, path)) + "\n")
+
+
+if __name__ == "__main__":
+    from tests.saving import examples  # so that files name its classes by this module, not by __main__
+
+    examples.write_missing()

@@ -1,7 +1,8 @@
-import contextlib
 import copy
 import os
 import pickle
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 
 import thmm_ext as te
 from tests.saving.examples import FILES
-from thmm_ext.interop import saving_file
+from thmm_ext.io import container
 
-WHOLE = (FILES / "temporal-hmm.thmm").read_bytes()
-HEADER, ARRAYS = saving_file.read(FILES / "temporal-hmm.thmm")
+with tempfile.TemporaryDirectory() as folder:
+    te.save(te.load(FILES / "temporal-hmm.thmm"), new := Path(folder, "model"))
+    WHOLE, (HEADER, ARRAYS) = new.read_bytes(), container.read(new)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +48,7 @@ def test_a_foreign_file_is_called_one(path, data):
 
 def test_added_bytes_a_newer_version_and_wrong_paths(path):
     refused(path, WHOLE + b"\n", "damaged")
-    refused(path, WHOLE.replace(b'format\\":1', b'format\\":2'), "version 2.*Upgrade")
+    refused(path, WHOLE.replace(b'format\\":2', b'format\\":3'), "version 3.*Upgrade")
     for other in (path.parent, os.devnull):
         with pytest.raises(ValueError, match="folder or a device"):
             te.load(other)
@@ -60,9 +62,14 @@ def test_added_bytes_a_newer_version_and_wrong_paths(path):
     "tree",
     [
         ["object", "subprocess:Popen", {}],
-        ["object", "thmm_ext.interop.saving_file:Path", {}],
+        ["object", "thmm_ext.io.container:Path", {}],
         ["object", "thmm_ext.__main__:main", {}],
-        ["record", "thmm_ext.training.em:History", {}],
+        ["object", "thmm_ext.training.em:History", {}],
+        ["object", "a-later-kind", {}],
+        ["object", "history", {"__class__": None}],
+        ["record", "automaton", {}],
+        ["enum", "history", "objective"],
+        ["object", "ldm", {"recipe": ["record", "recipe", {"factory": "fit", "arguments": None}]}],
         ["array", min(ARRAYS), "O", [1]],
         ["array", min(ARRAYS), "U0", [10**12]],
         ["objects", "O", [10**12]],
@@ -73,7 +80,7 @@ def test_added_bytes_a_newer_version_and_wrong_paths(path):
     ids=str,
 )
 def test_a_header_cannot_ask_for_other_classes_or_more_memory(path, tree):
-    saving_file.write(path, {"model": tree}, ARRAYS)
+    container.write(path, {"model": tree}, ARRAYS)
     refused(path, path.read_bytes())
 
 
@@ -84,12 +91,27 @@ def slots(tree):
             yield from slots(inner)
 
 
+def outcome(path, tree):
+    container.write(path, {"model": tree}, ARRAYS)
+    try:
+        return te.load(path)
+    except ValueError as error:
+        return str(error)
+
+
 @settings(max_examples=150)
 @given(st.data())
-def test_an_edited_header_with_a_right_checksum_loads_or_is_refused(path, data):
+def test_an_edited_header_with_a_right_checksum_loads_or_is_refused_in_our_words(path, data):
     places = list(slots(tree := copy.deepcopy(HEADER["model"])))
     (holder, key), (source, other) = (places[data.draw(st.integers(0, len(places) - 1))] for _ in range(2))
     holder[key] = data.draw(st.sampled_from([copy.deepcopy(source[other]), None, -1, 10**30, "", [], {}]))
-    saving_file.write(path, {"model": tree}, ARRAYS)
-    with contextlib.suppress(ValueError):
-        assert isinstance(te.load(path), te.TemporalHMM)
+    if isinstance(found := outcome(path, tree), str):
+        assert found.startswith((f"{path}: this model file is damaged", f"{path}: it holds"))
+    elif holder is not tree:  # whose own items say what the whole is
+        assert isinstance(found, te.TemporalHMM)
+
+
+def test_a_harmless_edit_loads(path):
+    tree = copy.deepcopy(HEADER["model"])
+    tree[2]["max_iter"] = 77
+    assert outcome(path, tree).max_iter == 77

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import thmm_ext as te
-from tests.saving.examples import QUICK, frames
+from tests.saving.examples import FILES, QUICK, OwnHMM, frames
 
 
 class Learned(te.ConditionalEmission):
@@ -35,6 +35,13 @@ def test_an_emission_with_a_network_loads_without_its_constructor_and_trains_on(
     built, loaded = Learned.built, te.load(tmp_path / "model")
     assert Learned.built == built
     assert loaded.fit(X).history == model.fit(X).history
+
+
+def test_what_a_subclass_adds_is_kept_in_its_place(tmp_path):
+    te.save(te.load(FILES / "own-classes.thmm"), tmp_path / "model")
+    model = te.load(tmp_path / "model")
+    assert type(model) is OwnHMM and model.note == "mine"
+    assert model.get_buffer("extra").tolist() == [1, 1]
 
 
 def test_a_class_that_is_not_imported_is_named_and_its_module_is_left_alone(tmp_path, monkeypatch):

@@ -20,7 +20,19 @@ from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
 import thmm_ext as te
-from tests.saving.examples import FILES, KINDS, QUICK, build, frames, mixed, scores, symbols
+from tests.saving.examples import (
+    FILES,
+    KINDS,
+    MODELS,
+    QUICK,
+    after_training,
+    build,
+    frames,
+    mixed,
+    scores,
+    symbols,
+)
+from thmm_ext.io import container, kinds
 
 
 @pytest.fixture(scope="module")
@@ -34,15 +46,32 @@ def again(tmp_path_factory):
     return through_a_file
 
 
+def unlisted(tree):
+    """The attributes of our own classes that were stored as if a user had added them."""
+    if (
+        isinstance(tree, list)
+        and tree[0:1] == ["object"]
+        and tree[1] in kinds.KINDS
+        and kinds.ADDED in tree[2]
+    ):
+        yield tree[1], list(tree[2][kinds.ADDED][1])
+    for inner in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        yield from unlisted(inner)
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_loaded_model_scores_the_same_and_saves_the_same_bytes(kind, tmp_path):
-    model = build(kind)
+@pytest.mark.parametrize("make", [build, lambda kind: te.load(FILES / f"{kind}.thmm")], ids=["new", "old"])
+def test_a_loaded_model_scores_the_same_and_saves_the_same_bytes(kind, make, tmp_path):
+    model = make(kind)
     expected = scores(kind, model)
     te.save(model, tmp_path / "first")
     te.save(loaded := te.load(tmp_path / "first"), tmp_path / "second")
     assert type(loaded) is type(model)
     np.testing.assert_allclose(scores(kind, loaded), expected, rtol=1e-12)
     assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+    tree = container.read(tmp_path / "first")[0]["model"]
+    assert "thmm_ext" not in json.dumps(tree)
+    assert not dict(unlisted(tree)), "give these attributes to their rows in thmm_ext/io/kinds.py"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -51,14 +80,22 @@ def test_files_of_earlier_releases_still_score_and_clone(kind):
     expected = json.loads((FILES / f"{kind}.json").read_text())
     np.testing.assert_allclose(scores(kind, model), expected, rtol=1e-4, atol=1e-6)  # networks are float32
     assert not hasattr(clone(getattr(model, "classifier", model)), "classes_")
-    if hasattr(model, "bic"):
-        assert model.fit(symbols() if kind == "discrete-hmm" else frames()).history.objective
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_files_of_earlier_releases_train_to_what_that_release_reached(kind):
+    expected = json.loads((FILES / f"{kind}.training.json").read_text())
+    found = after_training(kind, FILES / f"{kind}.thmm")
+    for step, values in expected.items():
+        rtol = 1e-4 if kind in ("neural-hmm", "pending-families") else 1e-7
+        np.testing.assert_allclose(found[step], values, rtol=rtol, err_msg=step)
 
 
 def test_a_new_process_needs_only_load():
     code = "import sys, thmm_ext; print(len([thmm_ext.load(path) for path in sys.argv[1:]]))"
-    run = subprocess.run([sys.executable, "-c", code, *FILES.glob("*.thmm")], capture_output=True, text=True)
-    assert run.stdout.strip() == str(len(KINDS)), run.stderr
+    paths = [FILES / f"{kind}.thmm" for kind in KINDS if kind != "own-classes"]
+    run = subprocess.run([sys.executable, "-c", code, *paths], capture_output=True, text=True)
+    assert run.stdout.strip() == str(len(paths)), run.stderr
 
 
 @pytest.mark.filterwarnings("ignore:No frame")
