@@ -5,6 +5,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +26,21 @@ def test_reading_ahead_gives_the_same_model_and_a_closed_pipe_is_quiet(voices, v
         process.stdout.close()
         assert not [line for line in process.stderr if not line.startswith("thmm train 0:")]  # progress
     assert (tmp_path / "m").read_bytes() == voice_model.read_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does another process read")
+def test_ctrl_c_ends_the_reading_process_too(voices, tmp_path):
+    reset = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen([*THMM, "train", voices, "-o", tmp_path / "m"], **PIPES, **reset) as process:
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+        if not children.exists():
+            process.kill()
+            pytest.skip("this kernel does not list children")
+        while process.poll() is None and not children.read_text():
+            time.sleep(0.01)
+        process.send_signal(signal.SIGINT)
+        # The pipes close only once the reader, which shares them, has gone.
+        assert (process.communicate(timeout=10), process.returncode) == (("", ""), 130)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")

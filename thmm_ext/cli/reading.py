@@ -1,24 +1,26 @@
 """From the paths on a command line to frames and models."""
 
 import gc
-import os
-import pickle
+import multiprocessing
 import signal
 import sys
-import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, CancelledError, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from thmm_ext._progress import Step, progress
+from thmm_ext.cli.console import stop_at_once
 from thmm_ext.cli.failures import Failures
+from thmm_ext.cli.status import out_of_the_way
 from thmm_ext.io import container
 from thmm_ext.speech import FrontEnd, Recording, choose_sample_rate, find_audio, splits
 from thmm_ext.speech.features import map_in_threads
@@ -162,45 +164,41 @@ def _all(read: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
     done = 0
     # Other systems cannot fork safely, and a process that has torch already has nothing to wait for.
     if sys.platform == "linux" and "torch" not in sys.modules:
-        for result in _while_torch_imports(read, items):
-            done += 1
-            yield result
+        # After any trouble there, this process reads the rest, and so meets the trouble and reports it.
+        with suppress(UserWarning, OSError, BrokenExecutor, CancelledError):
+            for result in _while_torch_imports(read, items):
+                done += 1
+                yield result
     for start in range(done, len(items), FILES_AT_ONCE):
         yield from map_in_threads(read, items[start : start + FILES_AT_ONCE])
 
 
 def _while_torch_imports(read: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-    """The results for as many of the first items as a child process reads meanwhile.
-
-    Importing holds the GIL for seconds, so a thread would get nowhere.
-    """
-    parent = os.getpid()
-    with tempfile.TemporaryFile() as file:  # nameless, so only the child can write what is unpickled here
-        with warnings.catch_warnings(action="ignore"):  # of BLAS's idle threads
-            child = os.fork()
-        if child == 0:
-            try:
-                _read_ahead(read, items, file, parent)
-            finally:
-                os._exit(0)
+    """Results from another process, until one is cancelled. A thread would wait for the import's GIL."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _start_reader) as pool:
+        # The fork must not find stderr locked, and warns of BLAS's idle threads.
+        with out_of_the_way(), warnings.catch_warnings(action="ignore"):
+            results = pool.map(read, items, chunksize=min(1 + len(items) // 32, 16))
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(2e-4)  # the pool's thread needs the GIL for every 64 kB that it receives
         gc.disable()  # the imports make many objects and little garbage
         try:
             import_module("thmm_ext.classify.sequence")
         finally:
+            sys.setswitchinterval(interval)
             gc.freeze()
             gc.enable()
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
-        file.seek(0)
-        with suppress(EOFError, pickle.UnpicklingError):  # the last result may be cut short
-            while True:
-                yield pickle.load(file)
+            pool.shutdown(cancel_futures=True)
+    return results
 
 
-def _read_ahead(read: Callable[[Any], Any], items: Sequence[Any], file: IO[bytes], parent: int) -> None:
-    warnings.simplefilter("error", UserWarning)  # stop at any trouble: the parent will meet it and say so
-    for item in items:
-        if os.getppid() != parent:
-            return
-        pickle.dump(read(item), file)
-        file.flush()
+def _start_reader() -> None:
+    """Ctrl-C ends the command without clean-up, so the reader has to notice that by itself."""
+
+    def follow(parent: Any) -> None:
+        parent.join()
+        stop_at_once()
+
+    signal.signal(signal.SIGINT, stop_at_once)
+    threading.Thread(target=follow, args=[multiprocessing.parent_process()], daemon=True).start()
+    warnings.simplefilter("error", UserWarning)

@@ -18,6 +18,7 @@ from thmm_ext.cli.reading import read_frames, sample_rate_of, split_of
 from thmm_ext.cli.training_set import audible_by_class, read_for_training, warn_of_silence
 from thmm_ext.speech import Recording, Utterance, class_corpus, gaps, segment_corpus, splits
 from thmm_ext.speech.activity import STEADY, VOICE
+from thmm_ext.speech.layouts import NoClassFolders
 from thmm_ext.speech.store import FrameStore
 from thmm_ext.speech.trained import AudioClassifier
 
@@ -74,9 +75,7 @@ def _settle(options: Namespace) -> None:
 def _on_recordings(options: Namespace, split: str | None, dev: Any) -> tuple[AudioClassifier, int]:
     try:
         paths, labels = class_corpus(options.corpus, split)
-    except ValueError as error:
-        if "class folders" not in str(error):
-            raise
+    except NoClassFolders as error:
         raise ValueError(f"{error} Or, if they have label files, add --segments.") from None
     if len(set(labels)) < 2:
         raise ValueError(

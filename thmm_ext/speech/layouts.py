@@ -22,6 +22,10 @@ _SPLIT_NAMES = {folder: split for split, folders in _SPLIT_FOLDERS.items() for f
 _RUSSIAN_SPLITS = {"train": slice(500), "dev": slice(500, 560), "test": slice(560, 620)}
 
 
+class NoClassFolders(ValueError):
+    """All the recordings of a corpus lie directly in its folder."""
+
+
 def class_corpus(root: StrPath, split: str | None = None) -> tuple[list[Path], list[str]]:
     """List the recordings of a corpus that has one folder a class, and the class of each.
 
@@ -37,7 +41,7 @@ def class_corpus(root: StrPath, split: str | None = None) -> tuple[list[Path], l
             folder = own
     inside = [path for path in paths if path.parent != folder]
     if not inside:
-        raise ValueError(
+        raise NoClassFolders(
             f"{folder}: the recordings are not in class folders. Make one folder for each class."
         )
     if len(inside) < len(paths):
