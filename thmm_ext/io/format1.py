@@ -66,6 +66,8 @@ _TAGS = {
     "speech.trained:AudioClassifier": "audio-classifier",
     "training.em:History": "history",
 }
+# These attributes are fields without their underscore.
+_PRIVATE = ("_floors", "_held", "_initialized", "_recipe", "_summaries", "_summarized_under", "_waiting")
 _FRONT_END = {"silence": "keep", "listens_for": "steady", "invertible": False}
 
 
@@ -109,7 +111,7 @@ def convert(tag: str, attributes: State) -> State:
     flat |= {name: attributes[group][name] for name, group in groups.items() if name != "_device"}
     state: State = {ADDED: {}}
     for name, value in _CONVERTERS.get(tag, dict)(flat).items():
-        if (field := name.removeprefix("_")) in fields or name.isdigit():
+        if (field := name[1:] if name in _PRIVATE else name) in fields or name.isdigit():
             state[field] = value
         elif name in groups:
             state[ADDED].setdefault(groups[name], {})[name] = value
