@@ -37,7 +37,7 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def stop_at_once(*_: Any) -> None:
-    """A KeyboardInterrupt would wait for other threads, and can crash an extension that is being imported."""
+    """Exit now. A KeyboardInterrupt would wait for other threads, and can crash an extension's import."""
     os._exit(INTERRUPTED)
 
 

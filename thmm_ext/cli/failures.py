@@ -24,5 +24,5 @@ class Failures(Exception):
         return "\n".join(self.lines())
 
     def lines(self) -> list[str]:
-        """A fault in a file that holds the labels of many recordings is told once."""
+        """The distinct messages. A bad label file for many recordings is reported once."""
         return list(dict.fromkeys(self.messages[path] for path in sorted(self.messages)))

@@ -84,7 +84,7 @@ def read_verifier(path: Path) -> Any:
 
 
 def check_bandwidth(front_end: FrontEnd, paths: Sequence[Path]) -> None:
-    """Resampling cannot restore the frequencies that a model has learnt to expect."""
+    """Warn if recordings have a lower sample rate than the model, since resampling adds no bandwidth."""
     rate = sample_rate_of(paths[:: 1 + len(paths) // 8])
     if rate < min(front_end.sample_rate, 16_000):
         warnings.warn(
@@ -193,7 +193,7 @@ def _while_torch_imports(read: Callable[[Any], Any], items: Sequence[Any]) -> It
 
 
 def _start_reader() -> None:
-    """Ctrl-C ends the command without clean-up, so the reader has to notice that by itself."""
+    """Make the reading process exit with its parent, which Ctrl-C ends without clean-up."""
 
     def follow(parent: Any) -> None:
         parent.join()

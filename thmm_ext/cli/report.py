@@ -28,7 +28,7 @@ def edit_rates(truths: list[list[Any]], guesses: list[list[Any]]) -> dict[str, A
 
 
 def claim_rates(scores: Any, truths: list[str], classes: list[str]) -> dict[str, Any]:
-    """Of (recordings, classes) log-likelihood ratios, each for the claim that a recording is of a class."""
+    """Verification errors from (recordings, classes) log-likelihood ratios, each of which is one trial."""
     true = np.array(truths)[:, None] == np.array(classes)
     return {
         "equal_error_rate": equal_error_rate_of(scores, truths, np.array(classes)),

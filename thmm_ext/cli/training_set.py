@@ -1,4 +1,4 @@
-"""Which of a corpus's recordings are trained on, and what kind of sound is its subject."""
+"""Which of a corpus's recordings are trained on, and which kind of sound the activity detector accepts."""
 
 import warnings
 from collections import defaultdict
@@ -19,7 +19,7 @@ SHARE, FEWEST, FEWEST_IN_A_CLASS, DECISIVE_SHARE = 0.15, 4, 2, 1 / 3
 
 
 def listened_for(kinds: Sequence[str | None], classes: Sequence[Any]) -> str:
-    """The last of `KINDS` that most recordings of some class, or many of all, need."""
+    """The most permissive of `KINDS` that is needed by most recordings of one class, or by many overall."""
     codes = np.unique(np.array(classes), return_inverse=True)[1].astype(np.int64)
     sizes = np.bincount(codes)
     for rank in range(len(KINDS) - 1, 0, -1):

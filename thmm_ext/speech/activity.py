@@ -62,12 +62,12 @@ def detect(samples: Samples, framing: Framing, wanted: str) -> Activity:
     if not len(rows):
         return Activity(heard, silent, None)
     level = _decibels(bands[rows].sum(axis=1), SMOOTHING_SECONDS / hop)
-    bursts, rises, clicks = _bursts(bands[rows], hop)
+    bursts, snrs, clicks = _bursts(bands[rows], hop)
     pitches = _periodicities(
         samples, own.start + width // 2 + rows * framing.hop, framing.rate, bursts, level
     )
-    # Echoes blur a pitch, so less is asked of a burst that stands far out.
-    voiced = bursts[pitches + PER_DB * np.clip(rises - 12, 0, 10) > VOICED]
+    # Reverberation lowers periodicity, so the threshold falls as a burst's SNR rises.
+    voiced = bursts[pitches + PER_DB * np.clip(snrs - 12, 0, 10) > VOICED]
     anchors = {VOICE: voiced, BURSTS: bursts if len(bursts) else clicks}
     found = cache(lambda kind: _foreground(anchors[kind], bursts, level, hop))
     kind = next((kind for kind in anchors if _stands_out(found(kind), level)), STEADY)
@@ -79,25 +79,25 @@ def detect(samples: Samples, framing: Framing, wanted: str) -> Activity:
 
 
 def _stands_out(found: Mask, level: Values) -> bool:
-    """A rattle that is no louder than the engine behind it does not make the engine silence."""
+    """Whether the peak level of the `found` frames is `HOLD_DB` above the median of any others."""
     return bool(found.all() or (found.any() and level[found].max() > _quantile(level[~found], 0.5) + HOLD_DB))
 
 
 def _bursts(bands: Values, hop: float) -> tuple[Bounds, Values, Bounds]:
-    """The stretches that stand above the noise floor and last, by how much they do, and the clicks."""
-    quick = _rises(_decibels(bands, SMOOTHING_SECONDS / hop), hop)
-    slow = _rises(_decibels(bands, min(SYLLABLE_SECONDS / hop, len(bands) / 8)), hop)
+    """The bounds of the bursts above the noise floor, each burst's peak SNR in dB, and the bounds of clicks."""
+    quick = _band_snrs(_decibels(bands, SMOOTHING_SECONDS / hop), hop)
+    slow = _band_snrs(_decibels(bands, min(SYLLABLE_SECONDS / hop, len(bands) / 8)), hop)
     # In noise a voice shows in a few bands only, so the best decide.
     found = runs((best := quick[:, -DECIDING_BANDS:].mean(axis=1)) > HOLD_DB)
     # Noise in a narrow band flutters as much, but faster than syllables come, and in few bands.
-    rises = _peaks(np.maximum(slow[:, -DECIDING_BANDS:].mean(axis=1), quick.mean(axis=1)), found)
-    lasting, risen = found[:, 1] - found[:, 0] >= SHORTEST_SECONDS / hop, rises > ONSET_DB
-    clicks = found[~lasting & risen & (_peaks(best, found) > CLICK_DB)]
-    return found[lasting & risen], rises[lasting & risen], clicks
+    snrs = _peaks(np.maximum(slow[:, -DECIDING_BANDS:].mean(axis=1), quick.mean(axis=1)), found)
+    lasting, strong = found[:, 1] - found[:, 0] >= SHORTEST_SECONDS / hop, snrs > ONSET_DB
+    clicks = found[~lasting & strong & (_peaks(best, found) > CLICK_DB)]
+    return found[lasting & strong], snrs[lasting & strong], clicks
 
 
 def _periodicities(samples: Samples, centres: Bounds, rate: int, bursts: Bounds, level: Values) -> Values:
-    """Each burst's: the second highest among a few frames of its louder half."""
+    """Each burst's periodicity: the second highest among a few frames of its louder half."""
     tried = np.empty((len(bursts), TRIED_FRAMES), np.int64)
     for own, (start, stop) in zip(tried, bursts.tolist(), strict=True):
         own[:] = (
@@ -123,8 +123,8 @@ def _foreground(anchors: Bounds, bursts: Bounds, level: Values, hop: float) -> M
     return found | covered(pauses[pauses[:, 1] - pauses[:, 0] <= LONGEST_PAUSE_SECONDS / hop], len(level))
 
 
-def _rises(bands: Values, hop: float) -> Values:
-    """Each band's decibels above its noise floor, in rising order."""
+def _band_snrs(bands: Values, hop: float) -> Values:
+    """(frames, bands): each band's SNR in dB over its noise floor, sorted within each frame."""
     width = _odd(STEADY_SECONDS / hop)
     floor = ndimage.maximum_filter1d(ndimage.minimum_filter1d(bands, width, axis=0), width, axis=0)
     floor = np.maximum(floor, floor.max(axis=1, keepdims=True) - LEAKAGE_DB)
@@ -149,12 +149,12 @@ def _peaks(values: Values | Mask, bounds: Bounds) -> Values:
 
 
 def _quantile(values: Values, share: float) -> float:
-    """NumPy's takes ten times as long on the frames of a word."""
+    """`np.quantile`, which takes ten times as long on arrays this short."""
     return float(np.interp(share * (len(values) - 1), np.arange(len(values)), np.sort(values)))
 
 
 def _decibels(power: Values, frames: float) -> Values:
-    """Averaged over so many frames."""
+    """The moving average of `power` over so many frames, in dB."""
     return 10 * np.log10(np.maximum(ndimage.uniform_filter1d(power, _odd(frames), axis=0), 1))
 
 

@@ -27,7 +27,7 @@ def worth_learning(recordings: Iterable[tuple[Any, int]]) -> bool:
 
 
 def filled(utterance: Utterance) -> Utterance:
-    """The same, with a segment labelled `GAP` in each gap."""
+    """The utterance with a segment labelled `GAP` in each gap."""
     stretches = _stretches(utterance.bounds, len(utterance.frames))
     labels = [GAP] * len(stretches)
     labels[1::2] = utterance.labels

@@ -30,7 +30,7 @@ class Timeline(NamedTuple):
         places = np.flatnonzero(self.kept)
         counts = np.append(0, self.heard[places].cumsum())
         silent = 2 * np.diff(counts[bounds])[:, 0] < np.diff(bounds)[:, 0]
-        bounds = _off_long_cuts(bounds, silent, 1 + np.flatnonzero(np.diff(places) > LONG_CUT))
+        bounds = _trimmed_at_cuts(bounds, silent, 1 + np.flatnonzero(np.diff(places) > LONG_CUT))
         # A boundary at a cut has two times.
         before, after = np.append(0, places + 1), np.append(places, len(self.kept))
         stops = np.where(silent, after[bounds[:, 1]], before[bounds[:, 1]])
@@ -38,8 +38,8 @@ class Timeline(NamedTuple):
         return np.column_stack([np.maximum(starts, np.append(0, stops[:-1])), stops])
 
 
-def _off_long_cuts(bounds: Bounds, silent: Mask, cuts: Bounds) -> Bounds:
-    """A sound that spans a long cut keeps its longer side. A silent neighbour gets the other."""
+def _trimmed_at_cuts(bounds: Bounds, silent: Mask, cuts: Bounds) -> Bounds:
+    """Trim a non-silent segment that spans a cut to its longer side. A silent neighbour gets the rest."""
     bounds = bounds.copy()
     for cut in cuts.tolist():
         k = int(np.searchsorted(bounds[:, 1], cut, side="right"))
@@ -64,11 +64,11 @@ class Shortened(NamedTuple):
 
 
 def shortened(audio: Path, front_end: FrontEnd, labels: Labels | None = None) -> Shortened:
-    """No frames at all, if the front end expects a voice and there is neither one nor a labelled segment."""
+    """A recording's frames without its long pauses. None remain if no voice is detected and no segment labelled."""
     analysis, bounds = analyze_in_time(audio, front_end, labels)
     heard, idle, kind = analysis.activity
     kept = _kept(idle, bounds)
-    if heard.any() and _parted_when_idle(bounds, idle):
+    if heard.any() and _boundaries_in_silence(bounds, idle):
         kind = KINDS[KINDS.index(front_end.listens_for) + 1]
     bounds = None if bounds is None else np.append(0, kept.cumsum())[bounds]
     return Shortened(analysis.frames[kept], bounds, Timeline(kept, heard), kind)
@@ -82,8 +82,8 @@ def _kept(idle: Mask, bounds: Any) -> Mask:
     return kept
 
 
-def _parted_when_idle(bounds: Any, idle: Mask) -> bool:
-    """Whether many of the boundaries between segments lie where nothing comes or goes."""
+def _boundaries_in_silence(bounds: Any, idle: Mask) -> bool:
+    """Whether over 30% of the boundaries between segments lie within what the detector takes for silence."""
     if bounds is None or not len(inner := bounds[1:, 0]):
         return False
     return bool((idle[inner] & idle[inner - 1]).mean() > 0.3)

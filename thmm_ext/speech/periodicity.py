@@ -1,4 +1,4 @@
-"""How clearly a stretch of sound has a pitch, which tells a voice from a breath, a rustle or a knock."""
+"""A voicing measure from the autocorrelation, which tells voiced speech from other bursts of sound."""
 
 from functools import lru_cache
 from typing import Any
