@@ -17,7 +17,7 @@ _TAGS = {
     "classify.auto:AutoClassifier": "auto-classifier",
     "classify.auto:AutoSegmentClassifier": "auto-segment-classifier",
     "classify.auto_members:Member": "auto-member",
-    "classify.auto_views:View": "auto-view",
+    "classify.auto_views:View": "feature-transform",
     "classify.calibration:Calibration": "calibration",
     "classify.decoder:Alignment": "alignment",
     "classify.decoder:Decoder": "decoder",
@@ -29,7 +29,7 @@ _TAGS = {
     "classify.neural_inputs:Distortion": "feature-augmentation",
     "classify.neural_inputs:Units": "standardizer",
     "classify.neural_network:Design": "network-design",
-    "classify.neural_network:Network": "network",
+    "classify.neural_network:Network": "tdnn",
     "classify.segment:SegmentClassifier": "segment-classifier",
     "classify.segment_context:InContext": "in-context",
     "classify.segment_graph:Combination": "segment-combination",
@@ -45,7 +45,7 @@ _TAGS = {
     "emissions.families:Extent": "extent",
     "emissions.history:CategoricalHistory": "categorical-history",
     "emissions.layers:Convolution": "convolution",
-    "emissions.layers:Layer": "layer",
+    "emissions.layers:Layer": "tdnn-layer",
     "emissions.neural:NeuralNormal": "neural-normal",
     "emissions.stack:NormalStack": "normal-stack",
     "emissions.temporal:AutoregressiveNormal": "autoregressive-normal",
@@ -56,7 +56,7 @@ _TAGS = {
     "interop.rows:AsRows": "as-rows",
     "models.durations:LogGaussianDurations": "log-gaussian-durations",
     "models.ldm:LinearDynamicModel": "ldm",
-    "models.mgram:MGram": "m-gram",
+    "models.mgram:MGram": "n-gram",
     "models.quantizer:Quantizer": "quantizer",
     "models.recipe:Recipe": "recipe",
     "models.selection:Choice": "size-choice",
@@ -69,10 +69,15 @@ _TAGS = {
 # These attributes are fields without their underscore.
 _PRIVATE = ("_floors", "_held", "_initialized", "_recipe", "_summaries", "_summarized_under", "_waiting")
 _FRONT_END = {"silence": "keep", "listens_for": "steady", "invertible": False}
+_DESIGN = {"cells": "n_states", "most_work": "max_multiplications", "distortion": "augmentation"}
+
+
+def _renamed(state: State, **new: str) -> State:
+    return {new.get(name, name): value for name, value in state.items()}
 
 
 def _verifier(state: State) -> State:
-    return {"threshold_": None, "strangers_": None} | state if "classes_" in state else state
+    return {"threshold_": None, "out_of_set_": None} | state if "classes_" in state else state
 
 
 def _auto(state: State) -> State:
@@ -84,12 +89,16 @@ def _auto(state: State) -> State:
 # From an object's released attributes to its fields, where they differ.
 _CONVERTERS: dict[str, Callable[[State], State]] = {
     "auto-classifier": _auto,
-    "auto-member": lambda state: {"ridge": 0.0} | state,
+    "auto-member": lambda state: _renamed(state, view="transform") | {"ridge": 0.0},
     "combined-classifier": _verifier,
+    "decoder-scales": lambda state: _renamed(state, first="first_pass", mix="weights"),
+    "decoder-weights": lambda state: _renamed(state, weights="acoustic"),
+    "feature-transform": lambda state: _renamed(state, units="standardizer", shortest="min_length"),
     "front-end": lambda state: _FRONT_END | state,
-    "network-design": lambda state: {"taps": 5} | state,
+    "network-design": lambda state: _renamed(state, **_DESIGN) | {"taps": 5},
+    "neural-scorer": lambda state: _renamed(state, units_="standardizer_"),
     "sequence-classifier": lambda state: {"calibration": None} | _verifier(state),
-    "threshold": lambda state: {"spreads": 0.0} | state,
+    "threshold": lambda state: _renamed(state, ratio="score", floor="likelihood") | {"ranges": 0.0},
 }
 
 

@@ -41,8 +41,9 @@ _MODEL = (
 _MARKOV = f"{_MODEL} smoothing min_variance estimator fuzziness typical_variance distributions"
 _EMISSION = f"{_DISTRIBUTION} order has_parameters initial typical_frames"
 _SYMBOLS = f"{_EMISSION} n_symbols smoothing summaries=_summaries"
+_SPECTRAL = ".classify.auto.spectral"
 _FITTED = "classes_ n_features_in_ columns_"
-_VERIFIER = "threshold_ strangers_"
+_VERIFIER = "threshold_ out_of_set_"
 _SEGMENTS = (
     "models rule weights scoring order smoothing duration_scale language_scale posterior_scale "
     f"validation_fraction recognition random_state {_FITTED} scorers_ durations_ language_ bigram_ "
@@ -102,80 +103,91 @@ KINDS = {
     "unsummarized": Kind(".emissions.custom:Unsummarized", "parts counts"),
     # Sequence classifiers
     "sequence-classifier": Kind(
-        ".classify.sequence:SequenceClassifier",
+        ".classify.sequence.classifier:SequenceClassifier",
         "model priors random_state adapt relevance adapt_iterations shared_codebook calibration "
         f"{_FITTED} {_VERIFIER} models_ class_prior_ class_count_ background_ typical_variance_ "
         "largest_symbols_ codewords_shared_ calibration_ mmi_objective_",
     ),
     "combined-classifier": Kind(
-        ".classify.sequence_combined:CombinedClassifier",
+        ".classify.ensemble.classifier:CombinedClassifier",
         f"models rule weights validation_fraction random_state classes_ {_VERIFIER} models_ rule_ weights_ "
         "calibrations_ temperature_ dev_errors_ dev_error_",
     ),
     "calibration": Kind(".classify.calibration:Calibration", "temperature power"),
-    "threshold": Kind(".classify.verification:Threshold", "ratio floor spreads"),
-    "impostor-calibration": Kind(".classify.verification:Strangers", "slope threshold"),
+    "threshold": Kind(".classify.sequence.verification:Threshold", "score likelihood ranges"),
+    "out-of-set": Kind(".classify.sequence.verification:OutOfSetCalibration", "slope threshold"),
     # Segment classifiers and decoding
-    "segment-classifier": Kind(".classify.segment:SegmentClassifier", _SEGMENTS),
-    "per-label": Kind(".classify.segment_scorers:PerLabel", "model best_path models chains"),
+    "segment-classifier": Kind(".classify.segment.classifier:SegmentClassifier", _SEGMENTS),
+    "per-label": Kind(".classify.segment.per_label:PerLabel", "model best_path models chains"),
     "in-context": Kind(
-        ".classify.segment_context:InContext",
+        ".classify.segment.context:InContext",
         "model best_path models chains relevance fewest pairs durations bigram scales",
     ),
-    "label-chains": Kind(".inference.semimarkov_search:LabelChains", "entry within exits"),
-    "segment-scales": Kind(".classify.segment_graph:Scales", "duration language posterior"),
-    "segment-combination": Kind(".classify.segment_graph:Combination", "rule scales weights joint ranking"),
-    "log-gaussian-durations": Kind(".models.durations:LogGaussianDurations", "means variances longest"),
-    "m-gram": Kind(".models.mgram:MGram", "order automaton"),
-    "automaton": Kind(".inference.semimarkov_graph:Automaton", "table following ends"),
-    "decoder": Kind(".classify.decoder:Decoder", "classifier beam scales"),
-    "decoder-scales": Kind(".classify.decoder_search:DecoderScales", "first mix rule members rule_weights"),
-    "decoder-weights": Kind(".classify.decoder_search:Mix", "weights duration language penalty temperature"),
-    "hypothesis": Kind(".classify.decoder:Hypothesis", "labels bounds confidences score"),
-    "alignment": Kind(".classify.decoder:Alignment", "labels bounds score"),
+    "label-chains": Kind(".inference.lattice.first_pass:LabelChains", "entry within exits"),
+    "segment-scales": Kind(".decode.segment_lattice:Scales", "duration language posterior"),
+    "segment-combination": Kind(
+        ".classify.segment.combination:Combination", "rule scales weights joint ranking"
+    ),
+    "log-gaussian-durations": Kind(".decode.durations:LogGaussianDurations", "means variances longest"),
+    "n-gram": Kind(".decode.ngram:NGram", "order automaton"),
+    "automaton": Kind(".inference.lattice.lattice:Automaton", "table following ends"),
+    "decoder": Kind(".classify.segment.decoder:Decoder", "classifier beam scales"),
+    "decoder-scales": Kind(
+        ".classify.segment.tuning:DecoderScales", "first_pass weights rule members rule_weights"
+    ),
+    "decoder-weights": Kind(
+        ".decode.search:DecoderWeights", "acoustic duration language penalty temperature"
+    ),
+    "hypothesis": Kind(".classify.segment.decoder:Hypothesis", "labels bounds confidences score"),
+    "alignment": Kind(".classify.segment.decoder:Alignment", "labels bounds score"),
     # Networks
     "neural-classifier": Kind(
-        ".classify.neural:NeuralClassifier", f"design effort random_state {_FITTED} scorer_ class_prior_"
+        ".classify.networks:NeuralClassifier", f"design effort random_state {_FITTED} scorer_ class_prior_"
     ),
     "neural-scorer": Kind(
-        ".classify.neural:NeuralScorer",
-        "design effort random_state units_ n_classes_ network_ chains log_priors_",
+        ".classify.networks:NeuralScorer",
+        "design effort random_state standardizer_ n_classes_ network_ chains log_priors_",
     ),
     "network-design": Kind(
-        ".classify.neural_network:Design",
-        "width dilations cells head crop batch epochs most_work distortion taps",
+        ".neural.network:Design",
+        "width dilations n_states head crop batch epochs max_multiplications augmentation taps",
     ),
     "feature-augmentation": Kind(
-        ".classify.neural_inputs:Distortion",
+        ".neural.augmentation:FeatureAugmentation",
         "shift offset linear noise stretch pad blend contrast mask level",
     ),
-    "standardizer": Kind(".classify.neural_inputs:Units", "mean deviation"),
-    "network": Kind(
-        ".classify.neural_network:Network",
+    "standardizer": Kind(".classify.features:Standardizer", "mean deviation"),
+    "tdnn": Kind(
+        ".neural.network:TDNN",
         "training design trunk frame_head embedding neighbours segment_head",
     ),
-    "convolution": Kind(".emissions.layers:Convolution", "training taps dilation", "weight bias"),
-    "layer": Kind(".emissions.layers:Layer", "training taps dilation mean variance", "weight bias gain"),
+    "convolution": Kind(".neural.layers:Convolution", "training taps dilation", "weight bias"),
+    "tdnn-layer": Kind(
+        ".neural.layers:TDNNLayer", "training taps dilation mean variance", "weight bias gain"
+    ),
     # auto
     "auto-classifier": Kind(
-        ".classify.auto:AutoClassifier",
+        ".classify.auto.classifier:AutoClassifier",
         f"cepstra priors random_state {_FITTED} {_VERIFIER} members_ weights_ generative_weights_ "
         "held_out_errors_ class_prior_ class_count_ order_",
     ),
-    "auto-segment-classifier": Kind(".classify.auto:AutoSegmentClassifier", f"{_SEGMENTS} trigram_"),
-    "auto-member": Kind(".classify.auto_members:Member", "view classifiers ridge"),
-    "auto-view": Kind(".classify.auto_views:View", "relative units projection step shortest deltas final"),
-    "word-member": Kind(".classify.spectral.word_members:WordMember", "member seed"),
-    "voice-mixture": Kind(".classify.spectral.voice_members:VoiceMixture", "view mixture seed"),
-    "voice-network": Kind(".classify.spectral.voice_members:VoiceNetwork", "view network log_priors"),
-    "voice-view": Kind(".classify.spectral.voice_members:VoiceView", "features passband"),
-    "voice-features": Kind(".classify.spectral.voice:VoiceFeatures", "typical deviation level"),
-    "adapted-mixture": Kind(
-        ".classify.spectral.mixture:AdaptedMixture",
-        "spread projection centres means covariances shares offsets log_shares",
+    "auto-segment-classifier": Kind(
+        ".classify.auto.classifier:AutoSegmentClassifier", f"{_SEGMENTS} trigram_"
     ),
-    "passband": Kind(".classify.spectral.passband:Passband", "low high"),
-    "passband-detector": Kind(".classify.spectral.passband:PassbandDetector", "layers passbands"),
+    "auto-member": Kind(".classify.auto.general:Classifiers", "transform classifiers ridge"),
+    "feature-transform": Kind(
+        ".classify.auto.transform:Transform", "relative standardizer projection step min_length deltas final"
+    ),
+    "word-member": Kind(f"{_SPECTRAL}.words:WordMember", "member seed"),
+    "speaker-ubm": Kind(f"{_SPECTRAL}.speakers:SpeakerUBM", "front_end mixture seed"),
+    "speaker-network": Kind(f"{_SPECTRAL}.speakers:SpeakerNetwork", "front_end network log_priors"),
+    "speaker-front-end": Kind(f"{_SPECTRAL}.speakers:SpeakerFrontEnd", "features passband"),
+    "speaker-features": Kind(f"{_SPECTRAL}.features:SpeakerFeatures", "typical deviation level"),
+    "adapted-ubm": Kind(
+        f"{_SPECTRAL}.ubm:AdaptedUBM", "spread projection centres means covariances shares offsets log_shares"
+    ),
+    "passband": Kind(f"{_SPECTRAL}.passband:Passband", "low high"),
+    "passband-detector": Kind(f"{_SPECTRAL}.passband:PassbandDetector", "layers passbands"),
     # Audio
     "audio-classifier": Kind(".speech.trained:AudioClassifier", "front_end classifier"),
     "front-end": Kind(

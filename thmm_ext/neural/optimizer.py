@@ -46,7 +46,7 @@ class Optimizer:
             move = _orthogonalized(gradient.lerp(mean.lerp_(gradient, 0.1), 0.9))
             weight.mul_(1 - rate * MUON_RATE * self.decay).add_(move, alpha=-rate * MUON_RATE)
         else:
-            options = ADAM | {"lr": rate * ADAM_RATE, "weight_decay": self.decay}
+            options: dict[str, Any] = ADAM | {"lr": rate * ADAM_RATE, "weight_decay": self.decay}
             adamw([weight], [gradient], [mean], [square], [], [count], foreach=False, **options)
 
 
