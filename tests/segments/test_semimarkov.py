@@ -10,7 +10,8 @@ from pytest import approx
 from scipy.special import logsumexp
 
 from thmm_ext.decode.ngram import NGram
-from thmm_ext.inference import semimarkov, semimarkov_search
+from thmm_ext.inference import semimarkov
+from thmm_ext.inference.lattice import first_pass
 from thmm_ext.inference.lattice.first_pass import FirstPass, LabelChains
 from thmm_ext.inference.lattice.lattice import Lattice
 from thmm_ext.inference.semimarkov import Counts, SemiMarkov, Sequence
@@ -196,7 +197,7 @@ def test_a_band_finds_the_whole_alignment():
 def test_frames_that_say_nothing_give_a_graph_of_bounded_size():
     chains = LabelChains(np.zeros((20, 1)), np.zeros((20, 1, 1)), np.zeros((20, 1)))
     found = FirstPass(chains, np.zeros((200, 20, 1)), (np.zeros(20), np.zeros((20, 20)), np.zeros(20)))
-    assert 0 < len(found.lattice(5.0).starts) <= semimarkov_search.DENSEST * 200
+    assert 0 < len(found.lattice(5.0).starts) <= first_pass.MAX_DENSITY * 200
 
 
 def test_arcs_outside_the_graph_are_refused():

@@ -25,7 +25,7 @@ from thmm_ext.neural.network import DESIGNS, Design
 GAIN = 7.0  # in nats of energy: 30 dB
 FLOOR, RIDGE = 0.05, 0.15  # the least of a full covariance, and what is added to it, in variances of all data
 MAX_GAUSSIANS = 20_000  # of all classes together, which bounds the time of scoring
-TRIAL_EFFORT = 0.25
+FOLD_EFFORT = 0.25
 SHAPE_NETWORKS = 4  # one network's errors on a new speaker vary much with its seed
 
 
@@ -120,7 +120,7 @@ def _autoregressive(data: TrainingSet) -> Classifiers:
 def _frame_network(data: TrainingSet) -> Classifiers:
     # A speaker's level tells much, but must not be relied on: the same voice may come louder or softer.
     design = replace(DESIGNS["frames"], augmentation=FeatureAugmentation(level=GAIN * data.cepstra))
-    return _networks(data, Transform(), design, TRIAL_EFFORT if data.trial else 1, 1)
+    return _networks(data, Transform(), design, FOLD_EFFORT if data.in_fold else 1, 1)
 
 
 def shape_network(
@@ -128,7 +128,7 @@ def shape_network(
 ) -> Classifiers:
     if not data.cepstra:  # the classes of other signals may not survive as much augmentation as words
         design = replace(design, augmentation=FeatureAugmentation(0.5, 0.1, 0.1, 0.1, 0.2, 0, 0.2, 0.1, 0.1))
-    effort, seeds = (2 * TRIAL_EFFORT, 1) if data.trial else (1, SHAPE_NETWORKS)
+    effort, seeds = (2 * FOLD_EFFORT, 1) if data.in_fold else (1, SHAPE_NETWORKS)
     reduced = Transform.reduced(data.batch, data.cepstra, n_cepstra)
     return _networks(data, reduced.with_deltas(data.batch, design.n_states), design, effort, seeds)
 

@@ -17,7 +17,7 @@ class TrainingSet:
     labels: IndexArray
     cepstra: bool
     seed: int
-    trial: bool = False  # whether it is a fold's, on which a model may be trained for less long
+    in_fold: bool = False  # in cross-validation a model may be trained for less long
     cache: dict[Any, Any] = field(default_factory=dict)
     unsupervised_cache: dict[Any, Any] = field(default_factory=dict)  # shared by the folds and the whole
 

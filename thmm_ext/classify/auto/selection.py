@@ -19,7 +19,7 @@ from thmm_ext.classify.holdout import MIN_HELD, Labelled, discounted
 from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference.batch import Float64Array, IndexArray
 
-AMPLE = 100_000  # frames, from which the frame network gains so much by full training that its trial misleads
+AMPLE = 100_000  # frames, from which the frame network gains so much by full training that the folds mislead
 # With too few sequences to cross-validate, these are scaled to such median margins on the training data.
 FALLBACK_MARGINS = {"mixture": 1.0, "full-hmm": 3.0}
 LONG = 150  # frames: longer than a word
@@ -84,7 +84,7 @@ def _cross_validated(recipe: Recipe, data: TrainingSet, rng: np.random.Generator
     folds = sample.folds(rng) if sample.labels.any() else []
     if sum(map(len, folds)) < MIN_HELD:
         return None
-    trains = [replace(data, **sample.without(rows)._asdict(), trial=True, cache={}) for rows in folds]
+    trains = [replace(data, **sample.without(rows)._asdict(), in_fold=True, cache={}) for rows in folds]
     held = Labelled.join(tests := [sample.take(rows) for rows in folds])
     models: dict[str, list[Member]] = {}
     scores: dict[str, Float64Array] = {}

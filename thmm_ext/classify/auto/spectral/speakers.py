@@ -32,7 +32,7 @@ MAX_GAUSSIANS = 40_000  # of all classes together
 LIMITED = 0.3  # the share of the network's examples that have a narrower passband
 DESIGN = Design(256, (0, 0), 1, "frames", 1, 2048, 12, 1.0e12, FeatureAugmentation(), taps=1)
 GAIN = 7.0  # in nats of power: 30 dB
-TRIAL_EFFORT = 0.15
+FOLD_EFFORT = 0.15
 POOL_ROWS = 150_000  # from which batches are drawn: frames of a few pieces in a row would be overfitted
 REUSE = 3  # times that an augmented frame is drawn, on average
 BLOCK = 32_768  # frames scored at once
@@ -131,7 +131,7 @@ class SpeakerNetwork:
         # Rare classes are oversampled.
         shares = np.sqrt(sizes := np.bincount(data.labels, data.batch.lengths))
         batches = partial(_batches, data.cached(_pieces), front_end.features, shares / sizes)
-        network.fit(batches, n_frames, TRIAL_EFFORT if data.trial else 1, rng)
+        network.fit(batches, n_frames, FOLD_EFFORT if data.in_fold else 1, rng)
         return cls(front_end, network, np.log(shares / shares.sum()))
 
     def scores(self, batch: Batch) -> Float64Array:
