@@ -55,7 +55,7 @@ def extensions() -> list[Extension]:
     found = []
     for source in sorted(KERNELS.glob("*.pyx")):
         if wanted is None or source.stem in wanted.split(","):
-            if 'include "vector.pxi"' in source.read_text(encoding="utf-8"):
+            if 'include "simd/vector.pxi"' in source.read_text(encoding="utf-8"):
                 precisions = (
                     ["float64"]
                     if source.stem == "kalman"

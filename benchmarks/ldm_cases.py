@@ -12,8 +12,8 @@ from functools import partial
 
 import numpy as np
 
-from thmm_ext.inference.kalman_system import Parameters
-from thmm_ext.models.ldm import LinearDynamicModel
+from thmm_ext.inference.kalman.system import Matrices
+from thmm_ext.models.ldm.model import LinearDynamicModel
 
 STATSMODELS_SEQUENCES = 100  # each holds megabytes of working memory
 PYKALMAN_FRAMES = 500  # it would take minutes over all of them
@@ -56,7 +56,7 @@ def random_parameters(rng, n, d):
 
     F = 0.9 * np.linalg.qr(rng.standard_normal((n, n)))[0]
     H, b, offsets, m = (rng.standard_normal(shape) for shape in [(d, n), n, d, n])
-    return Parameters(F, H / np.sqrt(n), covariance(n), covariance(d), b, offsets, m, covariance(n))
+    return Matrices(F, H / np.sqrt(n), covariance(n), covariance(d), b, offsets, m, covariance(n))
 
 
 def first_frames(X, frames):

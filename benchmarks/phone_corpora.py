@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from thmm_ext.metrics import TIMIT_39
-from thmm_ext.models.ldm import LinearDynamicModel
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.models.hmm.model import TemporalHMM
+from thmm_ext.models.ldm.model import LinearDynamicModel
 from thmm_ext.speech import FrontEnd, Utterance, load_utterances, segment_corpus, splits
 
 

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from thmm_ext.classify.segment.decoder import Decoder as Decoder
     from thmm_ext.classify.sequence.classifier import SequenceClassifier as SequenceClassifier
     from thmm_ext.emissions.conditional import ConditionalEmission as ConditionalEmission
+    from thmm_ext.emissions.families.normal.autoregressive import AutoregressiveNormal as AutoregressiveNormal
+    from thmm_ext.emissions.families.symbols.chain import TemporalCategorical as TemporalCategorical
     from thmm_ext.emissions.neural import NeuralNormal as NeuralNormal
-    from thmm_ext.emissions.temporal import AutoregressiveNormal as AutoregressiveNormal
-    from thmm_ext.emissions.temporal import TemporalCategorical as TemporalCategorical
     from thmm_ext.interop.pgmpy import to_pgmpy as to_pgmpy
     from thmm_ext.interop.rows import AsRows as AsRows
     from thmm_ext.interop.rows import pad_rows as pad_rows
@@ -25,29 +25,29 @@ if TYPE_CHECKING:
     from thmm_ext.io.saving import save as save
     from thmm_ext.models.conversion import from_pomegranate as from_pomegranate
     from thmm_ext.models.conversion import to_pomegranate as to_pomegranate
-    from thmm_ext.models.ldm import LinearDynamicModel as LinearDynamicModel
+    from thmm_ext.models.gmm import TemporalGMM as TemporalGMM
+    from thmm_ext.models.hmm.model import TemporalHMM as TemporalHMM
+    from thmm_ext.models.ldm.model import LinearDynamicModel as LinearDynamicModel
     from thmm_ext.models.quantizer import Quantizer as Quantizer
     from thmm_ext.models.selection import choose_size as choose_size
-    from thmm_ext.models.temporal_gmm import TemporalGMM as TemporalGMM
-    from thmm_ext.models.temporal_hmm import TemporalHMM as TemporalHMM
 
 # Importing pomegranate takes seconds, which `thmm --help` must not, so each name is loaded when first used.
 _HOMES = {
-    "AutoregressiveNormal": "emissions.temporal",
+    "AutoregressiveNormal": "emissions.families.normal.autoregressive",
     "CombinedClassifier": "classify.ensemble.classifier",
     "ConditionalEmission": "emissions.conditional",
     "Decoder": "classify.segment.decoder",
     "InContext": "classify.segment.context",
-    "LinearDynamicModel": "models.ldm",
+    "LinearDynamicModel": "models.ldm.model",
     "NeuralClassifier": "classify.networks",
     "NeuralNormal": "emissions.neural",
     "NeuralScorer": "classify.networks",
     "Quantizer": "models.quantizer",
     "SegmentClassifier": "classify.segment.classifier",
     "SequenceClassifier": "classify.sequence.classifier",
-    "TemporalCategorical": "emissions.temporal",
-    "TemporalGMM": "models.temporal_gmm",
-    "TemporalHMM": "models.temporal_hmm",
+    "TemporalCategorical": "emissions.families.symbols.chain",
+    "TemporalGMM": "models.gmm",
+    "TemporalHMM": "models.hmm.model",
     "auto": "classify.auto.classifier",
     "combine": "classify.ensemble.rules",
     "AsRows": "interop.rows",

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from thmm_ext.emissions import stock
 from thmm_ext.emissions.emission_set import emission_set
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import Group, Settings, widened
+from thmm_ext.emissions.group import Group, widened
 from thmm_ext.emissions.integration import integrals
-from thmm_ext.emissions.nested import order_of
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import FLOAT64, Float64Array, IndexArray
 from thmm_ext.inference.validation import as_batch
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.models.hmm.model import TemporalHMM
+from thmm_ext.models.markov.model import is_sequence_model
+from thmm_ext.parameters.modules import copied
+from thmm_ext.parameters.update import Update
 from thmm_ext.training.initialization import Starter
 
 MOST_FRAMES = 4000
@@ -34,7 +35,7 @@ def check_emission(emission: Any, X: Any = None, random_state: Any = 0) -> None:
     """
     suite = _Suite(emission, X, arguments.generator(random_state))
     checks = [suite.density]
-    if hasattr(emission, "summarize") and not stock.is_frozen(emission):
+    if hasattr(emission, "summarize") and not getattr(emission, "frozen", False):
         checks += [suite.weights, suite.batches, suite.forgetting, suite.likelihood]
     faults = []
     for check in checks:
@@ -48,20 +49,25 @@ def check_emission(emission: Any, X: Any = None, random_state: Any = 0) -> None:
 
 class _Suite:
     def __init__(self, emission: Any, X: Any, rng: np.random.Generator) -> None:
-        if stock.is_sequence_model(emission) and getattr(emission, "temporal", True):
+        if is_sequence_model(emission):
             raise ValueError(f"A {type(emission).__name__} models whole sequences. Check its emissions.")
-        self.name, self.rng, self.order = type(emission).__name__, rng, order_of(emission)
-        self.emission = stock.copied(emission)
-        model = TemporalHMM([self.emission])
-        if X is None and not (model._ready() and (model.d or not self.order)):
+        self.name, self.rng, model = type(emission).__name__, rng, TemporalHMM([copied(emission)])
+        # Below, an emission is the record of a model that has it as its one state.
+        self.emission, self.can_sample = model._current().parameters, hasattr(emission, "sample")
+        self.order, self.trains = self.emission.order, hasattr(emission, "summarize")
+        if X is None and not (self.emission.ready and (model.d or not self.order)):
             raise ValueError(
                 f"This {self.name} lacks parameters to draw frames from. Pass some sequences as X."
             )
         if X is None:
             X = model.sample(MOST_FRAMES // 10, 10 + self.order, rng)
         batch = as_batch([X] if getattr(X, "ndim", None) == 2 else X, model.d)
-        if not model._ready():
-            Starter(batch, Settings(), rng).start([self.emission], np.zeros(len(batch.frames), np.int64))
+        if not self.emission.ready:
+            sized, labels = (
+                self.emission.replace(n_features=batch.n_features),
+                np.zeros(len(batch.frames), np.int64),
+            )
+            self.emission = Starter(batch, rng).start(sized, sized.root.parts, labels).completed()
         frames = Frames.of(batch)
         joined = np.concatenate([frames.values[:, None], frames.past(self.order)], axis=1, dtype=np.float64)
         joined = joined[~np.isnan(joined).any(axis=(1, 2))]
@@ -78,20 +84,20 @@ class _Suite:
         self.ones = np.ones(len(joined))
 
     def group(self, emission: Any) -> Group:
-        return emission_set([emission], [self.name])
+        return emission_set(emission.root.parts, [self.name], emission)
 
     def scores(self, emission: Any, frames: Frames | None = None) -> Float64Array:
         return self.group(emission).evaluate(_fresh(frames or self.frames), FLOAT64, 0)[:, 0]
 
     def updated(self, *batches: tuple[Frames, Float64Array], start: Any = None) -> Any:
-        """A copy after one update from these weighted batches."""
-        emission = stock.copied(self.emission if start is None else start)
-        group, parts = self.group(emission), []
+        """The emission after one update from these weighted batches."""
+        emission = self.emission if start is None else start
+        group, update, parts = self.group(emission), Update(emission, smoothed=False), []
         for frames, weights in batches:
             sums = group.accumulate(None, _fresh(frames), widened(weights[:, None], FLOAT64))
-            parts.append(group.absorb(group.statistics(sums, FLOAT64)))
-        group.update(sum(parts[1:], parts[0]), Settings(smoothing=0.0))
-        return emission
+            parts.append(group.absorb(group.statistics(sums, FLOAT64), update.modules))
+        group.collect(sum(parts[1:], parts[0]), update)
+        return update.finish()
 
     def rows(self, rows: IndexArray, weight: float = 1.0) -> tuple[Frames, Float64Array]:
         return self.frames.take(rows), np.full(len(rows), weight)
@@ -115,7 +121,7 @@ class _Suite:
 
     def drawn(self, emission: Any, past: Float64Array) -> Float64Array | None:
         """A frame for each past, if the emission can sample."""
-        if not hasattr(emission, "sample"):
+        if not self.can_sample:
             return None
         try:
             values = np.asarray(self.group(emission).draw(0, len(past), past, self.rng), np.float64)
@@ -134,8 +140,7 @@ class _Suite:
         self.scores(self.emission)
         pasts = self.frames.past(self.order)[: 2 if self.order else 1]
         # A missing normaliser can be 1 at the first parameters, as with a variance of 1.
-        trains = hasattr(self.emission, "summarize")
-        for emission in [self.emission, *([self.updated((self.frames, self.ones))] if trains else [])]:
+        for emission in [self.emission, *([self.updated((self.frames, self.ones))] if self.trains else [])]:
             for past in pasts:
                 if fault := self._density_after(emission, past):
                     return fault

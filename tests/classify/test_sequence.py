@@ -19,6 +19,7 @@ from sklearn.pipeline import make_pipeline
 
 import thmm_ext as te
 from tests.classify.examples import MODELS, QUICK, G, H, corpus
+from thmm_ext.parameters.update import Update
 
 Classifier = te.SequenceClassifier
 
@@ -196,7 +197,7 @@ def test_a_failed_fit_names_class_and_sequence_and_changes_nothing(monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(H, "_maximize", interrupt)
+    monkeypatch.setattr(Update, "finish", interrupt)
     for train in (fitted.fit, fitted.fit_mmi):
         with pytest.raises(KeyboardInterrupt):
             train(X, list("ababab"))

@@ -8,11 +8,12 @@ from numpy.testing import assert_allclose
 
 from tests.hmm.builders import rows
 from tests.hmm.oracle import in_logs
-from thmm_ext.emissions.probabilities import log
-from thmm_ext.inference import chunks, recursions
+from thmm_ext.inference import chunks
 from thmm_ext.inference.batch import offsets_of
-from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.chunks import Given
+from thmm_ext.inference.hmm import recursions
+from thmm_ext.inference.hmm.chain import Chain
+from thmm_ext.parameters.probabilities import log
 
 
 def matrix(rng, n, shape):
@@ -82,30 +83,32 @@ def test_recursions_match_log_space(instruction_set, form, seed, shape, dtype, s
     expected = np.concatenate([w * e.occupancy for w, e in zip(weights, exact, strict=True)])
     assert_allclose(posterior.occupancy, expected, atol=tolerance)
     moves, counts = sum(w * e.transitions for w, e in zip(weights, exact, strict=True)), posterior.counts
-    switch, within = np.zeros(counts.switch.shape), np.zeros(counts.within.shape)
+    switch, within = np.zeros(counts["switch"].shape), np.zeros(counts["within"].shape)
     np.add.at(switch, (j[:, None], j), moves)
     np.add.at(within, (j, k[:, None], k), moves * carried)
-    assert_allclose(counts.switch, switch, atol=10 * tolerance)
-    assert_allclose(counts.within, within, atol=10 * tolerance)
-    assert_allclose(counts.entry[j, k], (moves * ~carried).sum(axis=0), atol=10 * tolerance)
-    assert_allclose(counts.starts[j, k], expected[offsets[:-1]].sum(axis=0), atol=10 * tolerance)
-    assert_allclose(counts.ends[j, k], expected[offsets[1:] - 1].sum(axis=0), atol=10 * tolerance)
+    assert_allclose(counts["switch"], switch, atol=10 * tolerance)
+    assert_allclose(counts["within"], within, atol=10 * tolerance)
+    assert_allclose(counts["entry"][j, k], (moves * ~carried).sum(axis=0), atol=10 * tolerance)
+    assert_allclose(counts["starts"][j, k], expected[offsets[:-1]].sum(axis=0), atol=10 * tolerance)
+    assert_allclose(counts["ends"][j, k], expected[offsets[1:] - 1].sum(axis=0), atol=10 * tolerance)
     assert_allclose(paths.scores, [e.best for e in exact], rtol=1e-6, atol=tolerance)
     if dtype == np.float64 and shape != "scattered":  # equal edges there allow ties
-        assert paths.cells.tolist() == np.concatenate([e.path for e in exact]).tolist()
+        assert paths.substates.tolist() == np.concatenate([e.path for e in exact]).tolist()
 
 
 def test_sampled_paths_follow_the_posterior():
     rng = np.random.default_rng(0)
     chain, starts, edges, ends, *_ = random_chain(np.random.default_rng(5), "per-state", "banded")
-    logs = rng.normal(size=(5, chain.n_cells))
+    logs = rng.normal(size=(5, chain.n_substates))
     exact = in_logs(starts, edges, ends, logs)
-    cells = recursions.sample_paths(chain, Given(logs), offsets_of([5]), 40_000, rng).cells
+    substates = recursions.sample_paths(chain, Given(logs), offsets_of([5]), 40_000, rng).substates
     moves = np.zeros(edges.shape)
-    np.add.at(moves, (cells[:, :-1], cells[:, 1:]), 1 / len(cells))
+    np.add.at(moves, (substates[:, :-1], substates[:, 1:]), 1 / len(substates))
     assert_allclose(moves, exact.transitions, atol=0.02)
     assert_allclose(
-        [np.bincount(t, minlength=chain.n_cells) / len(cells) for t in cells.T], exact.occupancy, atol=0.01
+        [np.bincount(t, minlength=chain.n_substates) / len(substates) for t in substates.T],
+        exact.occupancy,
+        atol=0.01,
     )
 
 

@@ -12,6 +12,7 @@ from pytest import approx
 
 import thmm_ext as te
 from tests.hmm.oracle import arr
+from thmm_ext.inference.validation import as_batch
 
 EDGES = np.array([[0.9, 0.1], [0.2, 0.8]])
 Y = [0, 0.5, -0.5, 3, 2.5, 3.5]
@@ -100,7 +101,7 @@ def test_long_float32_sequence():
     model = te.TemporalHMM(normals([0, 3]), EDGES, [0.5, 0.5])
     x = model.sample(1, 1_000_000, random_state=0).float()
     assert model.log_probability(x).item() == approx(model.log_probability(x.double()).item(), rel=1e-6)
-    assert model._expect(model._batch(x))[1]["states"]["within"].sum() == approx(999_999, rel=1e-6)
+    assert model._record().statistics(as_batch(x))["states"]["within"].sum() == approx(999_999, rel=1e-6)
 
 
 @pytest.mark.parametrize(

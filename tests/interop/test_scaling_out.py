@@ -10,7 +10,7 @@ from pomegranate.distributions import Normal
 import thmm_ext as te
 from tests.interop.emissions import Drift, drifting
 from thmm_ext.inference.batch import Batch
-from thmm_ext.models.base import ModelSteps
+from thmm_ext.models.markov.parameters import MarkovParameters
 
 distributed = pytest.importorskip("distributed")
 import dask.array as da  # noqa: E402
@@ -99,14 +99,14 @@ def test_a_worker_is_killed_in_mid_fit(client, monkeypatch):
     expected, source = MODELS["hmm"]().fit(X), OnWorkers(db.from_sequence(X, npartitions=4))
     distributed.wait(source.parts)
     holder = next(iter(client.who_has(distributed.futures_of(source.parts)).values()))[0]
-    victims, maximize = [client.run(os.getpid)[holder]], ModelSteps.maximize
+    victims, maximize = [client.run(os.getpid)[holder]], MarkovParameters.maximize
 
-    def kill_once(steps, statistics):
+    def kill_once(parameters, statistics):
         if victims:
             os.kill(victims.pop(), signal.SIGKILL)
-        return maximize(steps, statistics)
+        return maximize(parameters, statistics)
 
-    monkeypatch.setattr(ModelSteps, "maximize", kill_once)
+    monkeypatch.setattr(MarkovParameters, "maximize", kill_once)
     assert_same(MODELS["hmm"]().fit(source), expected)
     assert not victims and holder not in client.nthreads()
 

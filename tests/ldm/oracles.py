@@ -4,8 +4,8 @@ import numpy as np
 from scipy.linalg import block_diag
 from scipy.stats import multivariate_normal
 
-from thmm_ext.inference.kalman_system import NAMES, Parameters
-from thmm_ext.models.ldm import LinearDynamicModel
+from thmm_ext.inference.kalman.system import NAMES, Matrices
+from thmm_ext.models.ldm.model import LinearDynamicModel
 
 
 def covariance(rng, size, rank=None):
@@ -17,7 +17,7 @@ def random_parameters(rng, n, d, rank=None):
     F = rng.standard_normal((n, n))
     F *= 0.9 / np.abs(np.linalg.eigvals(F)).max()
     H, b, offsets, m = (rng.standard_normal(shape) for shape in [(d, n), n, d, n])
-    return Parameters(
+    return Matrices(
         F, H, covariance(rng, n, rank), covariance(rng, d), b, offsets, m, covariance(rng, n, rank)
     )
 
@@ -27,7 +27,7 @@ def build(parameters, **options):
 
 
 def parameters_of(model):
-    return Parameters(*(getattr(model, name).numpy().copy() for name in NAMES))
+    return Matrices(*(getattr(model, name).numpy().copy() for name in NAMES))
 
 
 def with_gaps(rng, x, share=0.3):
@@ -84,7 +84,7 @@ def em_step(parameters, X, weights):
         )
 
     (F, b, Q), (H, offsets, R) = regress(transition, n + 1), regress(observation, n + 1)
-    return Parameters(F, H, Q, R, b, offsets, *regress(start, 1)[1:])
+    return Matrices(F, H, Q, R, b, offsets, *regress(start, 1)[1:])
 
 
 def statsmodels_smoother(parameters, x):

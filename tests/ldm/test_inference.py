@@ -8,8 +8,9 @@ from numpy.testing import assert_allclose
 from pytest import approx
 
 from tests.ldm.oracles import build, condition, random_parameters, smoothed, statsmodels_smoother, with_gaps
-from thmm_ext.inference import dispatch, kalman_system
-from thmm_ext.models.ldm import LinearDynamicModel
+from thmm_ext.inference import dispatch
+from thmm_ext.inference.kalman import system as kalman_system
+from thmm_ext.models.ldm.model import LinearDynamicModel
 
 CLOSE = {"rtol": 1e-8, "atol": 1e-9}
 

@@ -13,7 +13,7 @@ from pytest import approx
 from sklearn.base import clone
 
 from tests.ldm.oracles import build, parameters_of, random_parameters, smoothed
-from thmm_ext.models.ldm import LinearDynamicModel
+from thmm_ext.models.ldm.model import LinearDynamicModel
 
 PARAMETERS = random_parameters(np.random.default_rng(0), 2, 3)
 X = np.random.default_rng(1).standard_normal((4, 6, 3))
@@ -154,7 +154,7 @@ def test_threads_can_share_one_model():
 
 MEMORY = """
 import resource, numpy as np
-from thmm_ext.models.ldm import LinearDynamicModel
+from thmm_ext.models.ldm.model import LinearDynamicModel
 eye, zero = np.eye(8), np.zeros(8)
 model = LinearDynamicModel(8, 0.9 * eye, np.ones((1, 8)), eye, 1, zero, 0, zero, eye)
 x, gappy = np.ones((1, 1_000_000, 1)), np.ones((1, 100_000, 1))

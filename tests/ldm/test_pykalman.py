@@ -6,8 +6,8 @@ from pykalman.sqrt import CholeskyKalmanFilter
 from pytest import approx
 
 from tests.ldm.oracles import parameters_of, random_parameters
-from thmm_ext.inference.kalman_system import NAMES
-from thmm_ext.models.ldm import LinearDynamicModel
+from thmm_ext.inference.kalman.system import NAMES
+from thmm_ext.models.ldm.model import LinearDynamicModel
 
 
 def peers():

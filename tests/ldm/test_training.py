@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pytest import approx
 
 from tests.ldm.oracles import assert_never_falls, build, em_step, parameters_of, random_parameters, with_gaps
-from thmm_ext.inference.kalman_system import COVARIANCES, NAMES
-from thmm_ext.models.ldm import LinearDynamicModel
+from thmm_ext.inference.kalman.system import COVARIANCES, NAMES
+from thmm_ext.models.ldm.model import LinearDynamicModel
 
 
 def assert_same(ours, theirs, tolerance=1e-8):

@@ -69,7 +69,7 @@ def test_added_bytes_a_newer_version_and_wrong_paths(path):
         ["object", "history", {"__class__": None}],
         ["record", "automaton", {}],
         ["enum", "history", "objective"],
-        ["object", "ldm", {"recipe": ["record", "recipe", {"factory": "fit", "arguments": None}]}],
+        ["object", "ldm", {"factory": ["tuple", "fit", None]}],
         ["array", min(ARRAYS), "O", [1]],
         ["array", min(ARRAYS), "U0", [10**12]],
         ["objects", "O", [10**12]],

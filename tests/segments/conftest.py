@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from thmm_ext.classify.segment import SegmentClassifier
-from thmm_ext.models.ldm import LinearDynamicModel
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.models.hmm.model import TemporalHMM
+from thmm_ext.models.ldm.model import LinearDynamicModel
 
 PATHS = {"a": ([0, 3], [3, 0]), "b": ([3, 0], [0, 3]), "c": ([-3, -3], [-3, 3]), "pause": ([4, -4], [4, -4])}
 

@@ -7,7 +7,7 @@ from pytest import approx
 from thmm_ext.classify.segment import SegmentClassifier
 from thmm_ext.classify.segment.decoder import Decoder
 from thmm_ext.decode import search
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.models.hmm.model import TemporalHMM
 
 
 def near(bounds, stops):

@@ -15,8 +15,8 @@ from thmm_ext.classify.segment import PAPER, SegmentClassifier
 from thmm_ext.classify.segment.data import as_segments, as_utterances
 from thmm_ext.classify.segment.decoder import Decoder
 from thmm_ext.classify.segment_scorers import FrameScorer, Scorer
-from thmm_ext.models.temporal_gmm import TemporalGMM
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.models.gmm import TemporalGMM
+from thmm_ext.models.hmm.model import TemporalHMM
 
 
 def quick(models, **options):

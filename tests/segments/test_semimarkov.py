@@ -10,11 +10,10 @@ from pytest import approx
 from scipy.special import logsumexp
 
 from thmm_ext.decode.ngram import NGram
-from thmm_ext.inference import semimarkov
+from thmm_ext.inference.hsmm.tape import Counts, SemiMarkov, Tape
 from thmm_ext.inference.lattice import first_pass
 from thmm_ext.inference.lattice.first_pass import FirstPass, LabelChains
 from thmm_ext.inference.lattice.lattice import Lattice
-from thmm_ext.inference.semimarkov import Counts, SemiMarkov, Sequence
 
 seeds = st.integers(0, 2**32 - 1)
 quick = settings(max_examples=25, deadline=None, derandomize=True)
@@ -79,9 +78,10 @@ def test_frames_match_enumeration(seed, length, k, ages, carried, spread):
     chain = SemiMarkov(*(weights(rng, *shape, zeros=0.15) for shape in shapes))
     f = spread * weights(rng, length, n, k)
     paths = [path for path in enumerate_paths(chain, f) if path[0] > -np.inf]
-    run, best = Sequence(chain, f), Sequence(chain, f, best=True)
+    run, best = Tape(chain, f, None, best=False), Tape(chain, f, None, best=True)
+    scores = [tape.scales.sum() + tape.finished() for tape in (run, best)]
     if not paths:
-        assert run.score == best.score == -np.inf and not run.smooth()[0].any()
+        assert scores == [-np.inf, -np.inf]
         return
     total = logsumexp([score for score, *_ in paths])
     occupancy, counts = np.zeros(f.shape), Counts.zeros(chain)
@@ -90,28 +90,15 @@ def test_frames_match_enumeration(seed, length, k, ages, carried, spread):
         for name, *at in used:
             if name != "exits":
                 getattr(counts, name)[*at] += np.exp(score - total)
-    assert run.score == approx(total, rel=1e-11)
-    found, found_counts = run.smooth()
-    assert found == approx(occupancy, abs=1e-10)
+    assert scores[0] == approx(total, rel=1e-11)
+    posterior = np.exp(run.alpha + run.backward(None, found_counts := Counts.zeros(chain))[0])[1:]
+    found_counts.starts[:], found_counts.finish[:] = posterior[0].sum(axis=1), posterior[-1]
+    assert posterior.sum(axis=2) == approx(occupancy, abs=1e-10)
     for ours, theirs in zip(found_counts, counts, strict=True):
         assert ours == approx(theirs, abs=1e-10)
     top, visited, _ = max(paths, key=lambda path: path[0])
-    assert best.score == approx(top, rel=1e-11)
-    assert best.paths()[0].T.tolist() == list(visited[1:])
-
-
-def test_pieces_change_nothing(monkeypatch):
-    rng = np.random.default_rng(0)
-    shapes = (3, 2), (3, 3), (3, 1, 2), (3, 2, 2), (3, 2), (3, 4), (3, 4), (3, 4, 2)
-    chain, f = SemiMarkov(*(weights(rng, *shape) for shape in shapes)), weights(rng, 103, 3, 2)
-    whole, path = Sequence(chain, f), Sequence(chain, f, best=True).paths()
-    monkeypatch.setattr(semimarkov, "WORKING_BYTES", 1)
-    cut = Sequence(chain, f)
-    assert cut.piece == 10 and cut.score == approx(whole.score)
-    assert cut.smooth()[0] == approx(whole.smooth()[0])
-    for ours, theirs in zip(cut.smooth()[1], whole.smooth()[1], strict=True):
-        assert ours == approx(theirs)
-    assert (Sequence(chain, f, best=True).paths() == path).all()
+    assert scores[1] == approx(top, rel=1e-11)
+    assert best.trace(None)[1:, ::2].T.tolist() == list(visited[1:])
 
 
 @quick

@@ -10,8 +10,10 @@ from pytest import approx
 from scipy.stats import norm
 from sklearn.base import clone
 
-from thmm_ext.models.temporal_gmm import TemporalGMM
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.inference import chunks
+from thmm_ext.inference.hsmm import chain as hsmm
+from thmm_ext.models.gmm import TemporalGMM
+from thmm_ext.models.hmm.model import TemporalHMM
 
 EDGES = np.array([[0.7, 0.2, 0.1], [0.1, 0.5, 0.4], [0.3, 0.1, 0.6]])
 DURATIONS = np.array([[0.1, 0.2, 0.7], [0.0, 1.0, 0.0], [0.5, 0.0, 0.5]])
@@ -120,3 +122,23 @@ def test_a_sequence_that_the_durations_forbid_is_named():
     assert model.log_probability(X)[1] == -np.inf
     with pytest.raises(ValueError, match="sequence 1, frame 8"):
         model.fit(X)
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("kind", ["plain", "mixed", "shared"])
+def test_a_sequence_in_pieces_gives_what_it_does_whole(kind, chain, monkeypatch):
+    X = [np.random.default_rng(0).normal(2, 2, (length, 1)) for length in (103, 2)]
+
+    def results():
+        model = TemporalHMM(
+            states(kind), shared=kind == "shared", max_duration=4, max_iter=2, **CHAINS[chain]
+        )
+        found = [model.log_probability(X), *model.predict_proba(X), *model.viterbi(X), *model.forward(X)]
+        return [*found, model.fit(X).log_probability(X), model.durations.exp()]
+
+    whole = results()
+    monkeypatch.setattr(chunks, "WORKING_BYTES", 1)
+    monkeypatch.setattr(chunks, "CACHE_BYTES", 1)
+    monkeypatch.setattr(hsmm, "WORKING_BYTES", 1)
+    for cut, expected in zip(results(), whole, strict=True):
+        assert cut.numpy() == approx(expected.numpy())

@@ -7,14 +7,16 @@ _Array: TypeAlias = np.ndarray
 lanes: int
 
 class Recursion:
+    floored: bool
+    dtype: np.dtype
     record: int
     stride: int
-    cell_stride: int
-    n_cells: int
+    substate_stride: int
+    n_substates: int
     n_counts: int
     def __init__(
         self,
-        mode: Literal["scaled", "wide", "best"],
+        mode: Literal["scaled", "wide", "best"] | None,
         sizes: _Array,
         starts: _Array,
         ends: _Array,
@@ -44,7 +46,7 @@ class Recursion:
         shortest: int,
         weights: _Array | None,
         occupancy: _Array,
-        by_cell: bool,
+        by_substate: bool,
         counts: _Array,
         resume: _Array | None = None,
         link: _Array | None = None,

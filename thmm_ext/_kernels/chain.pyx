@@ -3,20 +3,22 @@
 cdef enum:
     MOST_TOGETHER = 32
 
-include "vector.pxi"
-include "elementary.pxi"
-include "multiply.pxi"
-include "semiring.pxi"
-include "transitions.pxi"
-include "forward.pxi"
-include "backward.pxi"
-include "trace.pxi"
+include "simd/vector.pxi"
+include "simd/elementary.pxi"
+include "simd/multiply.pxi"
+include "hmm/semiring.pxi"
+include "hmm/transitions.pxi"
+include "hmm/forward.pxi"
+include "hmm/backward.pxi"
+include "hmm/trace.pxi"
 
+from libc.math cimport log
 from libc.stdlib cimport qsort
 
 import numpy as np
 
 MODES = {"scaled": SCALED, "wide": WIDE, "best": BEST}
+DTYPE = np.dtype(np.float32 if SINGLE else np.float64)
 
 ctypedef struct Job:
     const real* densities
@@ -43,12 +45,37 @@ cdef int longest_first(const void* a, const void* b) noexcept nogil:
     return -1 if x[0] > y[0] or (x[0] == y[0] and x[1] < y[1]) else 1
 
 
+cdef bint is_floored(
+    const int64_t[::1] sizes, const double[:, :] ends, const double[:, :] switch, const double[:, :, :] within,
+    const double[:, :] entry, bint shared,
+) noexcept:
+    """Whether rescaling at each frame is exact.
+
+    It loses what falls below the precision's range, which is at most range / floor**2 of the next frame's mass
+    while no transition is below the floor. Weights far above 1 could leave the range at the top.
+    """
+    cdef double move = 0, leap = 0, end = 0, top = 0
+    cdef index n = sizes.shape[0], i, j, k
+    for j in range(n):
+        for i in range(n):
+            leap, top = min(leap, switch[i, j]), max(top, switch[i, j])
+        for k in range(sizes[j]):
+            end, top = min(end, ends[j, k]), max(top, ends[j, k])
+            if n > 1 and not shared:
+                move = min(move, entry[j, k])
+            for i in range(sizes[j]):
+                move, top = min(move, within[j, k, i]), max(top, within[j, k, i])
+    return top <= 1 and min(move + leap, end) > log(1e-12 if SINGLE else 1e-130)
+
+
 @cython.final
 cdef class Recursion:
-    """A chain laid out for one arithmetic. It never changes, so threads can share it.
+    """A chain laid out for one arithmetic, by default the fastest that is exact for it.
+
+    It never changes, so threads can share it.
 
     All parameters are logs. `starts`, `ends` and `entry` are (blocks, largest size), `switch` is
-    (blocks, blocks) and `within` is (blocks, largest size, largest size). Densities have one column a cell,
+    (blocks, blocks) and `within` is (blocks, largest size, largest size). Densities have one column a substate,
     or one a component if `one_codebook`, in rows at least `stride` long.
 
     One long sequence can be run a piece at a time: `resume` is the `record` numbers that the piece before
@@ -58,7 +85,9 @@ cdef class Recursion:
     cdef Chain chain
     cdef Arena arena
     cdef int mode
-    cdef readonly index record, stride, cell_stride, n_cells, n_counts
+    cdef readonly bint floored
+    cdef readonly object dtype
+    cdef readonly index record, stride, substate_stride, n_substates, n_counts
 
     def __init__(
         self, str mode, const int64_t[::1] sizes, const double[:, :] starts, const double[:, :] ends,
@@ -66,37 +95,40 @@ cdef class Recursion:
         bint shared, bint one_codebook,
     ):
         cdef Chain* chain = &self.chain
-        cdef index blocks = sizes.shape[0], width = padded(within.shape[1]), cells = blocks * width, j
+        cdef index blocks = sizes.shape[0], width = padded(within.shape[1]), substates = blocks * width, j
         self.arena = Arena()
-        self.mode = MODES[mode]
+        self.floored, self.dtype = is_floored(sizes, ends, switch, within, entry, shared), DTYPE
+        self.mode = MODES[mode] if mode else SCALED if self.floored else WIDE
         chain.form = PLAIN if blocks == 1 else SHARED if shared else PER_STATE
-        chain.blocks, chain.width, chain.cells, chain.states = blocks, width, cells, padded(blocks)
-        chain.plane = 2 * cells + (0 if blocks == 1 else cells if shared else 2 * chain.states)
+        chain.blocks, chain.width, chain.substates, chain.states = blocks, width, substates, padded(blocks)
+        chain.plane = 2 * substates + (0 if blocks == 1 else substates if shared else 2 * chain.states)
         chain.record = self.record = chain.plane * (2 if self.mode == WIDE else 1)
         chain.sizes = <index*>self.arena.take(3 * blocks * sizeof(index))
         chain.numbers, chain.columns = chain.sizes + blocks, chain.sizes + 2 * blocks
         for j in range(blocks):
-            chain.sizes[j], chain.numbers[j] = sizes[j], self.n_cells
-            chain.columns[j] = 0 if one_codebook else self.n_cells
-            self.n_cells += sizes[j]
+            chain.sizes[j], chain.numbers[j] = sizes[j], self.n_substates
+            chain.columns[j] = 0 if one_codebook else self.n_substates
+            self.n_substates += sizes[j]
         self.stride = padded(chain.columns[blocks - 1] + width)
-        self.cell_stride = padded(chain.numbers[blocks - 1] + width)
-        anywhere = np.zeros((blocks, width))
-        chain.entry, chain.ends = self.by_cell(self.mode, entry), self.by_cell(self.mode, ends)
-        chain.anywhere, chain.log_live = self.by_cell(self.mode, anywhere), self.by_cell(BEST, anywhere)
-        chain.log_starts = self.by_cell(BEST, starts)
-        chain.end_counts, chain.entry_counts, chain.edge_counts = cells, 2 * cells, 3 * cells
-        self.n_counts = 3 * cells + (self.pack_edges(switch) * LANES if chain.form == SHARED else 0)
-        self.pack_matrices(np.asarray(switch), np.asarray(within))
+        self.substate_stride = padded(chain.numbers[blocks - 1] + width)
+        chain.entry, chain.ends = self.by_substate(self.mode, entry), self.by_substate(self.mode, ends)
+        chain.anywhere, chain.log_live = self.by_substate(self.mode, None), self.by_substate(BEST, None)
+        chain.log_starts = self.by_substate(BEST, starts)
+        chain.end_counts, chain.entry_counts, chain.edge_counts = substates, 2 * substates, 3 * substates
+        self.n_counts = 3 * substates + (self.pack_edges(switch) * LANES if chain.form == SHARED else 0)
+        self.pack_matrices(switch, within)
         if self.mode != SCALED:
             self.pack_logs(switch, within, entry)
 
-    cdef real* by_cell(self, int mode, const double[:, :] logs) except NULL:
-        cdef index width = self.chain.width, cells = self.chain.cells, j, k
-        cdef real* values = self.arena.reals(2 * cells)
+    cdef real* by_substate(self, int mode, const double[:, :] logs) except NULL:
+        """(blocks, largest size) logs, or zeros for None, in the arithmetic and layout of a frame."""
+        cdef double value
+        cdef index width = self.chain.width, substates = self.chain.substates, j, k
+        cdef real* values = self.arena.reals(2 * substates)
         for j in range(self.chain.blocks):
             for k in range(width):
-                put_log(mode, values + j * width + k, cells, logs[j, k] if k < self.chain.sizes[j] else -INFINITY)
+                value = -INFINITY if k >= self.chain.sizes[j] else 0 if logs is None else logs[j, k]
+                put_log(mode, values + j * width + k, substates, value)
         return values
 
     cdef index pack_edges(self, const double[:, :] switch) except -1:
@@ -114,18 +146,18 @@ cdef class Recursion:
             chain.first_edge[j + 1] = edges
         return edges
 
-    cdef int pack_matrices(self, switch, within) except -1:
+    cdef int pack_matrices(self, const double[:, :] switch, const double[:, :, :] within) except -1:
         cdef Chain* chain = &self.chain
+        cdef const double[:, :] logs
         cdef index j
         chain.within = <Matrix*>self.arena.take(chain.blocks * sizeof(Matrix))
-        if chain.form != SHARED:
-            within = within + switch.diagonal()[:, None, None]
+        if chain.form == PER_STATE or (chain.form == PLAIN and switch[0, 0] != 0):
+            within = np.add(within, np.diagonal(switch)[:, None, None])
         for j in range(chain.blocks):
             logs = within[j, :chain.sizes[j], :chain.sizes[j]]
             self.n_counts = pack_matrix(chain.within + j, self.mode, logs, chain.width, self.n_counts, self.arena)
         if chain.form == PER_STATE:
-            logs = switch.copy()
-            np.fill_diagonal(logs, -np.inf)
+            logs = np.where(np.eye(chain.blocks, dtype=bool), -np.inf, switch)
             self.n_counts = pack_matrix(&chain.switch, self.mode, logs, chain.states, self.n_counts, self.arena)
         return 0
 
@@ -134,9 +166,9 @@ cdef class Recursion:
     ) except -1:
         cdef Chain* chain = &self.chain
         cdef index width = chain.width, i, j, k
-        chain.log_entry = self.by_cell(BEST, entry)
+        chain.log_entry = self.by_substate(BEST, entry)
         chain.log_switch = self.arena.reals(chain.blocks * chain.blocks)
-        chain.log_within = self.arena.reals(chain.cells * width)
+        chain.log_within = self.arena.reals(chain.substates * width)
         for j in range(chain.blocks):
             for i in range(chain.blocks):
                 chain.log_switch[j * chain.blocks + i] = switch[i, j]
@@ -181,7 +213,7 @@ cdef class Recursion:
 
     def smooth(
         self, densities, offsets, scores, index together, index shortest, const double[::1] weights,
-        real[:, ::1] occupancy, bint by_cell, double[::1] counts,
+        real[:, ::1] occupancy, bint by_substate, double[::1] counts,
         resume=None, real[::1] link=None, bint finishes=True,
     ):
         """Also write the weighted posteriors, which may replace the densities, and add to `counts`.
@@ -193,9 +225,9 @@ cdef class Recursion:
         cdef Arena arena = Arena()
         cdef Smoother smoother
         cdef index j, rows = PENDING + job.together, width
-        if occupancy.shape[1] < (self.cell_stride if by_cell else self.stride):
+        if occupancy.shape[1] < (self.substate_stride if by_substate else self.stride):
             raise ValueError("the rows of the occupancy are too short")
-        smoother.mass_row = chain.plane - chain.cells
+        smoother.mass_row = chain.plane - chain.substates
         smoother.after = arena.reals(job.together * smoother.mass_row)
         smoother.before = arena.reals(job.together * smoother.mass_row)
         smoother.pending = <Pending*>arena.take((chain.blocks + 1) * sizeof(Pending))
@@ -204,7 +236,7 @@ cdef class Recursion:
             smoother.pending[j].sources = arena.reals(2 * rows * width, False)
             smoother.pending[j].ratios = smoother.pending[j].sources + rows * width
         smoother.counts, smoother.occupancy, smoother.stride = &counts[0], &occupancy[0, 0], occupancy.shape[1]
-        smoother.columns = chain.numbers if by_cell else chain.columns
+        smoother.columns = chain.numbers if by_substate else chain.columns
         if link is not None:
             smoother.link = &link[0]
         smoother.finishes = job.finishes = finishes
@@ -248,7 +280,7 @@ cdef class Recursion:
         records = (2 if group.wrap == 1 else longest + 1) * job.together
         group.tape = arena.reals(records * chain.record, False)
         group.scratch = arena.reals(
-            max(chain.cells, side * max(job.together, 0 if job.smoother == NULL else side)), False
+            max(chain.substates, side * max(job.together, 0 if job.smoother == NULL else side)), False
         )
         group.resumed = job.resume != NULL
         if group.resumed:
@@ -272,14 +304,14 @@ cdef class Recursion:
 
     cdef void run_group(self, Job* job, Group* group, const int64_t* order) noexcept nogil:
         cdef const Chain* chain = &self.chain
-        cdef index frames = job.offsets[job.sequences] - job.offsets[0], g, draw, row, cell
+        cdef index frames = job.offsets[job.sequences] - job.offsets[0], g, draw, row, substate
         cdef const double* uniforms = NULL
         cdef Wide total
         for g in range(group.size):
             group.length[g] = order[2 * g]
             group.start[g] = job.offsets[order[2 * g + 1]] - job.offsets[0]
             group.ends[g] = chain.anywhere if group.length[g] < job.shortest else chain.ends
-        forward(self.mode, chain, group, job.densities, job.stride, job.log_alpha, self.n_cells)
+        forward(self.mode, chain, group, job.densities, job.stride, job.log_alpha, self.n_substates)
         for g in range(group.size):
             if job.finishes:
                 total = final_total(self.mode, chain, group, g)
@@ -294,27 +326,33 @@ cdef class Recursion:
                     row = draw * frames + group.start[g]
                     if job.uniforms != NULL:
                         uniforms = job.uniforms + row
-                    cell = trace(self.mode, chain, group, g, job.links[draw], uniforms, job.paths + row)
+                    substate = trace(self.mode, chain, group, g, job.links[draw], uniforms, job.paths + row)
                     if group.resumed:
-                        job.links[draw] = cell
+                        job.links[draw] = substate
         if job.smoother != NULL:
             backward(self.mode, chain, group, job.smoother)
 
     def unpack(self, double[::1] counts, index largest):
         """The counts of starts, ends, entries, switches and moves within blocks, shaped as the parameters."""
         cdef const Chain* chain = &self.chain
-        cdef index n = chain.blocks, j, edge, k
-        by_cell = np.asarray(counts)[:3 * chain.cells].reshape(3, n, chain.width)[:, :, :largest]
-        switch, within = np.zeros((n, n)), np.zeros((n, largest, largest))
-        cdef double[:, :] switches = switch
+        cdef index n = chain.blocks, j, edge, i, k
+        ends, switch, within = np.empty((3, n, largest)), np.zeros((n, n)), np.zeros((n, largest, largest))
+        cdef double[:, :, ::1] by_substate = ends, moves = within
+        cdef double[:, ::1] switches = switch
         for j in range(n):
-            unpack_matrix(chain.within + j, chain.width, &counts[0], within[j])
+            unpack_matrix(chain.within + j, chain.width, &counts[0], moves[j])
+            for k in range(largest):
+                for i in range(3):
+                    by_substate[i, j, k] = counts[i * chain.substates + j * chain.width + k]
             if chain.form == SHARED:
                 for edge in range(chain.first_edge[j], chain.first_edge[j + 1]):
                     for k in range(LANES):
                         switches[chain.edge_source[edge], j] += counts[chain.edge_counts + edge * LANES + k]
         if chain.form == PER_STATE:
             unpack_matrix(&chain.switch, chain.states, &counts[0], switches)
-        if chain.form != SHARED:
-            switch.flat[::n + 1] = within.sum(axis=(1, 2))
-        return by_cell[0], by_cell[1], by_cell[2], switch, within
+        for j in range(0 if chain.form == SHARED else n):
+            switches[j, j] = 0
+            for i in range(largest):
+                for k in range(largest):
+                    switches[j, j] += moves[j, i, k]
+        return ends[0], ends[1], ends[2], switch, within

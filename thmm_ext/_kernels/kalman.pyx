@@ -1,12 +1,12 @@
 """The Kalman filter and smoother. Only the float64 builds are used: frames are widened as they are read."""
 
-include "vector.pxi"
-include "multiply.pxi"
-include "kalman_step.pxi"
-include "kalman_job.pxi"
-include "kalman_table.pxi"
-include "kalman_complete.pxi"
-include "kalman_general.pxi"
+include "simd/vector.pxi"
+include "simd/multiply.pxi"
+include "kalman/step.pxi"
+include "kalman/job.pxi"
+include "kalman/table.pxi"
+include "kalman/complete.pxi"
+include "kalman/general.pxi"
 
 import numpy as np
 

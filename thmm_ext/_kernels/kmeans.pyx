@@ -1,6 +1,6 @@
 """k-means, to start mixtures from. scikit-learn's gives results that depend on the thread count."""
 
-include "vector.pxi"
+include "simd/vector.pxi"
 
 cdef enum:
     GROUP = 8  # centres measured together

@@ -1,6 +1,6 @@
 """The one pass over the data that the input checks need."""
 
-include "vector.pxi"
+include "simd/vector.pxi"
 
 
 def scan(const real[::1] values):

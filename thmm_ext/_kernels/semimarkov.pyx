@@ -16,6 +16,6 @@ cdef inline double log_add(double a, double b) noexcept nogil:
     return a + log1p(exp(b - a)) if b - a > -40 else a  # the test also fails where both are -inf
 
 
-include "semimarkov_graph.pxi"
-include "semimarkov_frames.pxi"
-include "semimarkov_search.pxi"
+include "hsmm/lattice.pxi"
+include "hsmm/frames.pxi"
+include "hsmm/search.pxi"

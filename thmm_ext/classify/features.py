@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from thmm_ext.emissions.floors import placeholder_moments
+from thmm_ext.emissions.frames import placeholder_moments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, offsets_of, spans
 
 SAMPLE = 50_000  # frames from which moments are estimated

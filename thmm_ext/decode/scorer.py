@@ -43,14 +43,14 @@ class Scorer:
 class FrameScorer(Scorer):
     """A model that scores each frame under each HMM state of each label. A segment scores its Viterbi path."""
 
-    def fit_cells(self, segments: Segments, labels: IndexArray, n_classes: int, n_cells: int) -> IndexArray:
-        """Give each label `n_cells` left-right states. Return (frames,) targets: `label * n_cells + state`, or -1."""
-        steps = np.eye(n_cells, dtype=bool)
+    def fit_cells(self, segments: Segments, labels: IndexArray, n_classes: int, n_states: int) -> IndexArray:
+        """Give each label `n_states` left-right states. Return (frames,) targets: `label * n_states + state`, or -1."""
+        steps = np.eye(n_states, dtype=bool)
         entry, exits = (np.tile(np.where(steps[state], 0, -np.inf), (n_classes, 1)) for state in (0, -1))
-        within = np.tile(np.where(steps | np.eye(n_cells, k=1, dtype=bool), 0, -np.inf), (n_classes, 1, 1))
+        within = np.tile(np.where(steps | np.eye(n_states, k=1, dtype=bool), 0, -np.inf), (n_classes, 1, 1))
         self.chains = LabelChains(entry, within, with_early_exits(exits, segments.lengths, labels))
-        owners, states = segments.uniform_alignment(n_cells)
-        return np.where(owners < 0, -1, labels[owners] * n_cells + states)
+        owners, states = segments.uniform_alignment(n_states)
+        return np.where(owners < 0, -1, labels[owners] * n_states + states)
 
     def score_segments(self, segments: Segments) -> Float64Array:
         assert self.chains is not None

@@ -7,10 +7,10 @@ import numpy as np
 
 from thmm_ext.decode.ngram import NGram
 from thmm_ext.decode.segments import split
-from thmm_ext.inference import recursions
 from thmm_ext.inference.batch import Float64Array, IndexArray
-from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.chunks import Given
+from thmm_ext.inference.hmm import recursions
+from thmm_ext.inference.hmm.chain import Chain
 from thmm_ext.inference.lattice.lattice import Lattice
 from thmm_ext.inference.threads import parallel_map
 

@@ -9,6 +9,7 @@ from pomegranate.distributions import Normal
 
 from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
+from thmm_ext.parameters import modules
 
 NEEDS_PAST = (
     "{name} depends on earlier frames, and a stock pomegranate model would score its frames as independent. "
@@ -36,9 +37,8 @@ class ConditionalEmission(stock.Distribution):
     """
 
     order: int
-    # Frames like those that the emission started from. They are the prior of `initial`, which may see as
-    # little as one frame a sequence.
-    typical_frames: Any = None
+    # Frames drawn from `initial` as it started. They are its prior, since it may see only one frame a sequence.
+    prior_frames: Any = None
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class ConditionalEmission(stock.Distribution):
 
     @property
     def _initialized(self) -> bool:
-        return self.has_parameters and all(map(stock.is_initialized, stock.parts(self)))
+        return self.has_parameters and all(map(stock.is_initialized, modules.parts(self).values()))
 
     @_initialized.setter
     def _initialized(self, value: bool) -> None:

@@ -1,50 +1,108 @@
 """Any emissions at once: sorted into groups, with ties merged and mixtures pooled."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import numpy as np
+import torch
+from pomegranate.gmm import GeneralMixtureModel
 
-from thmm_ext.emissions import stock
-from thmm_ext.emissions.diagonal import DiagonalNormals
+from thmm_ext.emissions import window as tracking
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import Group, Settings, widened
-from thmm_ext.emissions.kinds import is_mixture, kind_of, make_group
-from thmm_ext.emissions.nested import Composite
-from thmm_ext.emissions.probabilities import check_sums, log, reestimate
-from thmm_ext.emissions.stack import members, size_of
-from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
+from thmm_ext.emissions.group import Group, Linear, read_emission, widened
+from thmm_ext.inference.batch import FloatArray, IndexArray
 from thmm_ext.inference.densities import Pool
 from thmm_ext.inference.statistics import Statistics
+from thmm_ext.parameters.domains import PROBABILITIES
+from thmm_ext.parameters.modules import inertia_of
+from thmm_ext.parameters.probabilities import log
+from thmm_ext.parameters.reader import Reader
+from thmm_ext.parameters.record import Node, Parameters, Scope
+from thmm_ext.parameters.update import Rows, Update
+
+
+def emission_set(nodes: Sequence[Node], names: list[str], parameters: Parameters) -> Group:
+    """One group with a column for each distribution of the nodes."""
+    if any(issubclass(node.kind, Mixtures) for node in nodes):
+        return Mixtures(nodes, names, parameters)
+    leaves = Leaves(nodes, names, parameters)
+    return leaves.groups["0"] if leaves.groups["0"].n_columns == leaves.n_columns else leaves
+
+
+def draw_each(
+    group: Group, columns: IndexArray, past: FloatArray | None, rng: np.random.Generator
+) -> FloatArray:
+    """One frame from each of `columns`."""
+    if group.DRAWS_COLUMNS:
+        return group.draw(columns, len(columns), past, rng)
+    if len(columns) == 1:
+        return group.draw(int(columns[0]), 1, past, rng)
+    order = np.argsort(columns, kind="stable")
+    drawn = np.concatenate(
+        [
+            group.draw(int(columns[rows[0]]), len(rows), None if past is None else past[rows], rng)
+            for rows in np.split(order, np.flatnonzero(np.diff(columns[order])) + 1)
+        ]
+    )
+    out = np.empty(drawn.shape)
+    out[order] = drawn
+    return out
+
+
+class Composite(Group):
+    """A group made of named groups, whose sums and statistics it keeps under their names."""
+
+    groups: dict[str, Group]
+
+    @property
+    def thread_safe(self) -> bool:  # type: ignore[override]
+        return all(group.thread_safe for group in self.groups.values())
+
+    def load(self, parameters: Parameters) -> None:
+        self.groups = {name: group.at(parameters) for name, group in self.groups.items()}
+
+    def _add(self, sums: dict[str, Any], name: str, frames: Frames, weights: FloatArray) -> None:
+        if len(frames):
+            sums[name] = self.groups[name].accumulate(sums.get(name), frames, weights)
+
+    def statistics(self, sums: dict[str, Any], dtype: np.dtype) -> Statistics:
+        return Statistics({name: self.groups[name].statistics(part, dtype) for name, part in sums.items()})
+
+    def absorb(self, statistics: Statistics, modules: tuple[Any, ...]) -> Statistics:
+        return Statistics(
+            {name: self.groups[name].absorb(part, modules) for name, part in statistics.items()}
+        )
+
+    def collect(self, statistics: Statistics, update: Update) -> None:
+        for name, part in statistics.items():
+            self.groups[name].collect(part, update)
 
 
 class Leaves(Composite):
-    """Emissions that are not mixtures, a column each. One object may fill several columns."""
+    """Emissions that are not mixtures. One node may fill several columns."""
 
-    def __init__(self, leaves: list[Any], names: list[str]) -> None:
-        super().__init__(leaves, names)
-        distinct: dict[Any, dict[int, tuple[Any, list[int]]]] = {}
+    def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
+        super().__init__(nodes, names, parameters)
+        distinct: dict[Any, dict[int, tuple[Node, list[int]]]] = {}
         first = 0
-        for leaf in leaves:
-            distinct.setdefault(kind_of(leaf), {}).setdefault(id(leaf), (leaf, []))[1].append(first)
-            first += size_of(leaf)
+        for node in nodes:
+            uses = distinct.setdefault(node.kind.group_of(node, parameters), {})
+            uses.setdefault(id(node), (node, []))[1].append(first)
+            first += node.size
         self.groups = {}
         self.routes: dict[str, tuple[IndexArray, IndexArray]] = {}  # our columns, and the group's for each
-        for kind, uses in distinct.items():
+        for (kind, _), uses in distinct.items():
             columns: list[int] = []
             theirs: list[int] = []
             own_names: list[str] = []
-            for leaf, firsts in uses.values():
+            for node, firsts in uses.values():
                 for first in firsts:
-                    columns += range(first, first + size_of(leaf))
-                    theirs += range(len(own_names), len(own_names) + size_of(leaf))
-                own_names += names[firsts[0] : firsts[0] + size_of(leaf)]
+                    columns += range(first, first + node.size)
+                    theirs += range(len(own_names), len(own_names) + node.size)
+                own_names += names[firsts[0] : firsts[0] + node.size]
             name = str(len(self.groups))
-            self.groups[name] = make_group(kind, [leaf for leaf, _ in uses.values()], own_names, emission_set)
+            self.groups[name] = kind([node for node, _ in uses.values()], own_names, parameters)
             self.routes[name] = np.array(columns), np.array(theirs)
-
-    def simplest(self) -> Group:
-        """The one group, if it has every column in order."""
-        return self.groups["0"] if self.groups["0"].n_columns == self.n_columns else self
 
     def holds_in_float32(self, largest: float) -> bool:
         return all(group.holds_in_float32(largest) for group in self.groups.values())
@@ -74,43 +132,67 @@ class Leaves(Composite):
                 return self.groups[name].draw(int(found[0]), n, past, rng)
         raise IndexError(column)
 
+    def tracked(self, tensors: list[torch.Tensor], window: tracking.Window) -> torch.Tensor:
+        out = torch.zeros(len(window.values), self.n_columns, dtype=torch.float64)
+        for name, (columns, theirs) in self.routes.items():
+            out[:, columns] = self.groups[name].tracked(tensors, window)[:, theirs]
+        return out
+
+    def linear_forms(self, known: int) -> list[list[Linear] | None]:
+        forms = {}
+        for name, (columns, theirs) in self.routes.items():
+            own = self.groups[name].linear_forms(known)
+            forms.update({column: own[k] for column, k in zip(columns, theirs, strict=True)})
+        return [forms[column] for column in range(self.n_columns)]
+
 
 class Mixtures(Group):
-    """Emissions of which some are mixtures, nested to any depth: each column pools a run of leaves."""
+    """Emissions of which some are mixtures. Each column pools a run of the columns of `inner`."""
 
-    def __init__(self, emissions: list[Any], names: list[str]) -> None:
-        super().__init__(emissions, names)
-        self._flat: list[Any] = []
-        self._flat_names: list[str] = []
-        self._weights: list[float] = []
-        self.mixtures: dict[
-            int, tuple[Any, list[list[int]]]
-        ] = {}  # each one's uses, as bounds among the leaves
-        self.bounds = np.array(self._spread(emissions, names, np.ones(self.n_columns)), np.int64)
-        self.inner = Leaves(self._flat, self._flat_names).simplest()
-        self.weights = np.array(self._weights)
-        self.thread_safe = self.inner.thread_safe
-        self._pools: dict[np.dtype, Pool] = {}
+    DISTRIBUTIONS: ClassVar[tuple[type, ...]] = (GeneralMixtureModel,)
 
-    def _spread(self, emissions: list[Any], names: list[str], weights: Float64Array) -> list[int]:
-        """Append the leaves of these emissions, and return the bounds of each one's run."""
-        bounds = [len(self._weights)]
-        for emission in emissions:
-            k, size = len(bounds) - 1, size_of(emission)
-            if is_mixture(emission):
-                priors = stock.values(emission.priors)
-                if not (stock.is_optimized(emission) and (priors >= 0).all()):
-                    check_sums(f"the priors of {names[k]}", priors)
-                inner_names = [f"component {i} of {names[k]}" for i in range(len(priors))]
-                inner = self._spread(members(emission.distributions), inner_names, weights[k] * priors)
-                self.mixtures.setdefault(id(emission), (emission, []))[1].append(inner)
-                bounds.append(inner[-1])
+    @classmethod
+    def read(cls, module: Any, reader: Reader, scope: Scope) -> Node:
+        parts = tuple(read_emission(part, reader, inner) for part, inner in reader.members(module, scope))
+        priors = reader.slot(
+            module, "priors", scope, PROBABILITIES, inertia=inertia_of(module), optional=True
+        )
+        reader.settled.append((module, node := Node(cls, scope, {"priors": priors}, {}, parts)))
+        return node
+
+    def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
+        super().__init__(nodes, names, parameters)
+        parts: list[Node] = []
+        inner_names: list[str] = []
+        bounds = [0]
+        self.runs: list[
+            tuple[int | None, slice]
+        ] = []  # for each column: the slot of its weights, and its run
+        for node in nodes:
+            own = names[len(self.runs) : len(self.runs) + node.size]
+            if issubclass(node.kind, Mixtures):
+                size, slot = sum(part.size for part in node.parts), node.slots["priors"]
+                parameters.check_rows(slot, f"the priors of {own[0]}", (size,), logs=False)
+                parts += node.parts
+                inner_names += [f"component {k} of {own[0]}" for k in range(size)]
             else:
-                self._flat.append(emission)
-                self._flat_names += names[k : k + size]
-                self._weights += weights[k : k + size].tolist()
-                bounds += range(bounds[-1] + 1, bounds[-1] + size + 1)
-        return bounds
+                size, slot = 1, None
+                parts.append(node)
+                inner_names += own
+            for _ in own:
+                self.runs.append((slot, slice(bounds[-1], bounds[-1] + size)))
+                bounds.append(bounds[-1] + size)
+        self.bounds, self.inner = np.array(bounds, np.int64), emission_set(parts, inner_names, parameters)
+        self.width, self.thread_safe = self.inner.width, self.inner.thread_safe
+        self._weigh(parameters)
+
+    def load(self, parameters: Parameters) -> None:
+        self.inner = self.inner.at(parameters)
+        self._weigh(parameters)
+
+    def _weigh(self, parameters: Parameters) -> None:
+        self.weights = np.concatenate([[1.0] if k is None else parameters.values[k] for k, _ in self.runs])
+        self._pools: dict[np.dtype, Pool] = {}
 
     def _pool(self, dtype: np.dtype) -> Pool:
         if (pool := self._pools.get(dtype)) is None:
@@ -148,47 +230,30 @@ class Mixtures(Group):
     def needs_float64(self, statistics: Statistics) -> bool:
         return self.inner.needs_float64(statistics["leaves"])
 
-    def absorb(self, statistics: Statistics) -> Statistics:
-        return Statistics(statistics, leaves=self.inner.absorb(statistics["leaves"]))
+    def absorb(self, statistics: Statistics, modules: tuple[Any, ...]) -> Statistics:
+        return Statistics(statistics, leaves=self.inner.absorb(statistics["leaves"], modules))
 
-    def update(self, statistics: Statistics, settings: Settings) -> float:
-        for mixture, uses in self.mixtures.values():
-            if (kept := settings.keeps(mixture, "priors")) < 1:
-                counts: Any = sum(np.add.reduceat(statistics["counts"][: use[-1]], use[:-1]) for use in uses)
-                stock.assign_priors(mixture, reestimate(stock.values(mixture.priors), counts, 0.0, kept)[0])
-        return self.inner.update(statistics["leaves"], settings)
+    def collect(self, statistics: Statistics, update: Update) -> None:
+        for slot, run in self.runs:
+            if slot is not None:
+                update.count(Rows(slot, logs=False), statistics["counts"][run])
+        self.inner.collect(statistics["leaves"], update)
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         weights = self.weights[self.bounds[column] : self.bounds[column + 1]]
         chosen = self.bounds[column] + rng.choice(len(weights), n, p=weights / weights.sum())
         return draw_each(self.inner, chosen, past, rng)
 
-    def count_parameters(self) -> int:
-        return self.inner.count_parameters() + sum(mixture.k - 1 for mixture, _ in self.mixtures.values())
+    def tracked(self, tensors: list[torch.Tensor], window: tracking.Window) -> torch.Tensor:
+        leaves = self.inner.tracked(tensors, window)
+        joint = [leaves[:, run] + (0 if k is None else tracking.log(tensors[k])) for k, run in self.runs]
+        pooled = [logs.clamp(min=tracking.LOG_ZERO).logsumexp(dim=1) for logs in joint]
+        return tracking.with_zeros(torch.stack(pooled, dim=1))
 
-
-def emission_set(emissions: list[Any], names: list[str]) -> Group:
-    """One group with a column for each emission, or for each Gaussian of a stack."""
-    return (
-        Mixtures(emissions, names) if any(map(is_mixture, emissions)) else Leaves(emissions, names).simplest()
-    )
-
-
-def draw_each(
-    group: Group, columns: IndexArray, past: FloatArray | None, rng: np.random.Generator
-) -> FloatArray:
-    """One frame from each of `columns`."""
-    if isinstance(group, DiagonalNormals):
-        return group.draw(columns, len(columns), past, rng)
-    if len(columns) == 1:
-        return group.draw(int(columns[0]), 1, past, rng)
-    order = np.argsort(columns, kind="stable")
-    drawn = np.concatenate(
-        [
-            group.draw(int(columns[rows[0]]), len(rows), None if past is None else past[rows], rng)
-            for rows in np.split(order, np.flatnonzero(np.diff(columns[order])) + 1)
+    def linear_forms(self, known: int) -> list[list[Linear] | None]:
+        weighed = [
+            form and [one._replace(weight=weight * one.weight) for one in form]
+            for weight, form in zip(self.weights, self.inner.linear_forms(known), strict=True)
         ]
-    )
-    out = np.empty(drawn.shape)
-    out[order] = drawn
-    return out
+        runs = [weighed[run] for _, run in self.runs]
+        return [None if None in run else [one for form in run for one in form or ()] for run in runs]

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from thmm_ext.inference.batch import Batch, FloatArray, IndexArray
+from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.updates import OF_WITHIN, ROUNDING
 
 
 def _by_number(row: int) -> str:
@@ -24,6 +25,7 @@ class Frames:
     past: Callable[[int], FloatArray] = _no_past  # order -> (frames, order, features), latest first, or NaN
     place: Callable[[int], str] = _by_number  # names a row in an error
     training: bool = False  # whether statistics will follow the densities
+    largest: Float64Array | None = None  # (features,): of all the data, where these frames are a sample of it
     memo: dict[Any, Any] = field(default_factory=dict)  # work that densities and statistics share
 
     def __len__(self) -> int:
@@ -51,10 +53,30 @@ class Frames:
 
     def feature(self, i: int) -> "Frames":
         values = np.ascontiguousarray(self.values[:, i : i + 1])
-        return Frames(values, self.gaps, lambda order: self.past(order)[:, :, i : i + 1], self.place)
+        largest = None if self.largest is None else self.largest[i : i + 1]
+        return Frames(
+            values, self.gaps, lambda order: self.past(order)[:, :, i : i + 1], self.place, False, largest
+        )
+
+    def moments(self) -> tuple[Float64Array, Float64Array]:
+        if "moments" not in self.memo:
+            self.memo["moments"] = placeholder_moments(self.values)
+        return self.memo["moments"]
 
     def as_type(self, dtype: np.dtype) -> FloatArray:
         return self.values.astype(dtype, copy=False)
+
+
+def placeholder_moments(values: FloatArray) -> tuple[Float64Array, Float64Array]:
+    """Each feature's mean and variance. A constant gets a small variance that depends on its value alone."""
+    seen = ~np.isnan(values)
+    count = np.maximum(seen.sum(axis=0), 1)
+    origin = np.nan_to_num(values[seen.argmax(axis=0), np.arange(values.shape[1])]).astype(np.float64)
+    offsets = np.where(seen, values - origin, 0)
+    mean = offsets.sum(axis=0) / count
+    variance = np.maximum(np.einsum("ij,ij->j", offsets, offsets) / count - mean**2, 0)
+    mean += origin
+    return mean, np.where(variance > ROUNDING * mean**2, variance, OF_WITHIN * np.where(mean, mean**2, 1))
 
 
 def _past(batch: Batch, start: int, stop: int, order: int) -> FloatArray:

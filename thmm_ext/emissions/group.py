@@ -1,61 +1,99 @@
-"""What the emissions of one kind have in common when they are evaluated together."""
+"""The interface of emissions that are evaluated together, and the choice of the class that reads a distribution."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.probabilities import DEFAULT_SMOOTHING
-from thmm_ext.emissions.stack import size_of
-from thmm_ext.inference.batch import FloatArray
+from thmm_ext.emissions.window import Window
+from thmm_ext.inference.batch import Float64Array, FloatArray
 from thmm_ext.inference.densities import WIDEST
 from thmm_ext.inference.dispatch import padded
+from thmm_ext.parameters.reader import Reader
+from thmm_ext.parameters.record import Node, Parameters, Scope
+from thmm_ext.parameters.update import Update
+
+_KINDS: dict[type, type["Group"]] = {}
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What a model tells its emissions about an update."""
+class Linear(NamedTuple):
+    """With probability `weight`, x = bias + slopes @ past + noise of covariance `covs`."""
 
-    smoothing: float = DEFAULT_SMOOTHING
-    min_variance: Any = None  # an absolute floor, one number or one a feature, in place of the relative one
-    typical_variance: Any = None  # (features,): of data beyond this model's own, such as other classes
-    starting: bool = False  # the old parameters are placeholders: no inertia, and they bound nothing
-    held: frozenset[str] = frozenset()  # the names of parameters that stay, whoever owns them
-    has_prior: bool = False  # the statistics hold a prior already, so no part adds pseudo-counts of its own
-    inherited: dict[int, float] = field(default_factory=dict)  # by id: what a part's holder keeps
+    weight: float
+    bias: Float64Array  # (d,)
+    slopes: Float64Array  # (d, order * d), latest first
+    covs: Float64Array  # (d, d)
 
-    def inside(self, holders: list[Any]) -> "Settings":
-        """For the parts of these emissions, which are as frozen or as inert as what holds them."""
-        inherited = dict(self.inherited)
-        for holder in holders:
-            if kept := 1.0 if stock.is_frozen(holder) else stock.inertia_of(holder):
-                for part in stock.walk(holder):
-                    inherited[id(part)] = max(kept, inherited.get(id(part), 0.0))
-        return replace(self, inherited=inherited)
-
-    def keeps(self, owner: Any, name: str) -> float:
-        """How much of the named parameter an update leaves: 1 if it is frozen, or else its inertia."""
-        if self.starting:
-            return 0.0
-        if name in self.held or stock.is_frozen(owner, name):
-            return 1.0
-        return max(stock.inertia_of(owner), self.inherited.get(id(owner), 0.0))
+    @classmethod
+    def independent(cls, means: Float64Array, variances: Float64Array) -> list[Any]:
+        """The forms of columns whose features are independent of each other and of the past."""
+        none = np.empty((means.shape[1], 0))
+        return [[cls(1.0, mean, none, np.diag(own))] for mean, own in zip(means, variances, strict=True)]
 
 
 class Group:
-    """Distinct emissions of one kind, a column each, with their parameters as they were when it was built."""
+    """Emissions of one kind, a column each, at the values of one record. It never changes: `at` gives another."""
 
+    DISTRIBUTIONS: ClassVar[tuple[type, ...]] = ()  # the classes that it reads. Naming them registers it
+    # A subclass of those that overrides one of these is left to its own code.
+    METHODS: ClassVar[tuple[str, ...]] = (
+        "log_probability",
+        "summarize",
+        "from_summaries",
+        "sample",
+        "_reset_cache",
+    )
+    DRAWS_COLUMNS: ClassVar[bool] = False  # whether `draw` also takes a column for each frame
     thread_safe = True
 
-    def __init__(self, leaves: list[Any], names: list[str]) -> None:
-        self.leaves, self.names = leaves, names  # one name a column
-        self.n_columns = sum(map(size_of, leaves))
+    def __init_subclass__(cls) -> None:
+        _KINDS.update(dict.fromkeys(vars(cls).get("DISTRIBUTIONS", ()), cls))
+        _kind_of.cache_clear()
+
+    # From modules to nodes, and back
 
     @classmethod
-    def allocate(cls, leaf: Any, frames: Frames) -> None:
-        """Give a leaf that has no parameters placeholder ones, which an update can then replace."""
+    def read(cls, module: Any, reader: Reader, scope: Scope) -> Node:
+        raise NotImplementedError
+
+    @classmethod
+    def settle(cls, module: Any, node: Node, parameters: Parameters) -> None:
+        """Bring what a module derives from its parameters up to date, once they are written."""
+        stock.settle(module, parameters.features_of(node), not parameters.lacks(node))
+
+    @classmethod
+    def placeholders(cls, node: Node, frames: Frames, parameters: Parameters) -> dict[int, Any]:
+        """Valid values for a node's slots, which the first update replaces."""
+        return {
+            k: v for part in node.parts for k, v in part.kind.placeholders(part, frames, parameters).items()
+        }
+
+    # From nodes to a group
+
+    @classmethod
+    def group_of(cls, node: Node, parameters: Parameters) -> tuple[type["Group"], Hashable]:
+        """The class that evaluates a node, and what else nodes must share to be evaluated together."""
+        return cls, node.settings.get("order")
+
+    def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
+        self.nodes, self.names = nodes, names  # one name a column
+        self.n_columns = self.width = len(names)  # `width` is how many numbers a frame needs on the way
+
+    def load(self, parameters: Parameters) -> None:
+        """Set the attributes that depend on the values."""
+
+    def at(self, parameters: Parameters) -> Self:
+        """The same emissions at other values."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        twin.load(parameters)
+        return twin
+
+    # Inference
 
     def holds_in_float32(self, largest: float) -> bool:
         """Whether float32 data of at most this size may stay float32."""
@@ -64,6 +102,20 @@ class Group:
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         """Log densities in rows of at least `stride` numbers, with zeros up to a whole vector of columns."""
         raise NotImplementedError
+
+    def tracked(self, tensors: list[torch.Tensor], window: Window) -> torch.Tensor:
+        """(frames, columns) log densities in torch, from each slot's tensor. `evaluate` has checked the frames."""
+        raise NotImplementedError
+
+    def draw(self, column: Any, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+        """n frames from one column, (n, features). `past` is as long as any emission in the model needs."""
+        raise NotImplementedError
+
+    def linear_forms(self, known: int) -> list[list[Linear] | None]:
+        """Each column's moments after `known` complete frames, as a mixture; None without a closed form."""
+        return [None] * self.n_columns
+
+    # Training
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
         """`sums`, or new ones if it is None, plus these frames'. `weights` is laid out as the densities."""
@@ -77,20 +129,29 @@ class Group:
         """Whether float32 sums have cancelled too far to be trusted."""
         return False
 
-    def absorb(self, statistics: Any) -> Any:
-        """Hand over what the emissions sum up themselves, and return the rest."""
+    def absorb(self, statistics: Any, modules: tuple[Any, ...]) -> Any:
+        """Pass frames to these copies of the emissions that keep their own sums, and return the rest."""
         return statistics
 
-    def update(self, statistics: Any, settings: Settings) -> float:
-        """Write new parameters to the leaves, and return the log prior of the old ones."""
+    def collect(self, statistics: Any, update: Update) -> None:
+        """Hand the statistics to an M-step."""
         raise NotImplementedError
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
-        """n frames from one column, (n, features). `past` is as long as any emission in the model needs."""
-        raise NotImplementedError
 
-    def count_parameters(self) -> int:
-        raise NotImplementedError
+@functools.lru_cache(maxsize=256)
+def _kind_of(cls: type) -> type[Group]:
+    def is_plain(base: type) -> bool:
+        return all(getattr(cls, name, None) is getattr(base, name, None) for name in _KINDS[base].METHODS)
+
+    return next(_KINDS[base] for base in cls.__mro__ if base in _KINDS and is_plain(base))
+
+
+def read_emission(module: Any, reader: Reader, scope: Scope) -> Node:
+    """The node of any distribution or module."""
+    if (key := (id(module), *scope[1:])) not in reader.nodes:
+        cls: Any = type(module)
+        reader.nodes[key] = _kind_of(cls).read(module, reader, scope)
+    return reader.nodes[key]
 
 
 def widened(columns: FloatArray, dtype: np.dtype, stride: int = 0) -> FloatArray:

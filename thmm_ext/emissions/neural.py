@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from thmm_ext.emissions.conditional import ConditionalEmission
-from thmm_ext.emissions.floors import placeholder_moments
+from thmm_ext.emissions.frames import placeholder_moments
 from thmm_ext.inference import arguments
 from thmm_ext.neural.layers import uniform_weights
 from thmm_ext.neural.optimizer import Optimizer

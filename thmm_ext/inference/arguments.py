@@ -1,7 +1,7 @@
 """Checks of the scalar arguments that models share."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any
 
@@ -24,6 +24,18 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
     return str(value)
+
+
+def one_of(*allowed: str) -> Callable[[str, Any], str]:
+    return lambda name, value: choice(name, value, allowed)
+
+
+def optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def anything(name: str, value: Any) -> Any:
+    return value
 
 
 def generator(random_state: Any) -> np.random.Generator:

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
-from thmm_ext.inference import kalman, recursions
 from thmm_ext.inference.batch import Batch, Float64Array
-from thmm_ext.inference.chain import Chain
 from thmm_ext.inference.chunks import Given
-from thmm_ext.inference.kalman_system import NAMES, Parameters, System
+from thmm_ext.inference.hmm import recursions
+from thmm_ext.inference.hmm.chain import Chain
+from thmm_ext.inference.kalman import passes
+from thmm_ext.inference.kalman.system import NAMES, Matrices, System
 
 
 class Scores(torch.Tensor):
@@ -113,12 +114,12 @@ def chain_scores(
 def kalman_scores(
     system: System, batch: Batch, frames: torch.Tensor, parameters: Sequence[torch.Tensor]
 ) -> torch.Tensor:
-    """Each sequence's log-likelihood. `parameters` are the system's, in the order of its `Parameters`."""
+    """Each sequence's log-likelihood. `parameters` are the system's, in the order of its `Matrices`."""
     batch = replace(batch, frames=batch.frames.copy())  # the caller may reuse its array before `backward`
     own, n = system.parameters, system.n_states
 
     def derivatives(weights: Float64Array, needed: Any) -> list[Any]:
-        moments = kalman.expect(system, replace(batch, weights=weights))[1]
+        moments = passes.expect(system, replace(batch, weights=weights))[1]
         wanted = {name for name, need in zip(NAMES, needed[1:], strict=True) if need}
         found: dict[str, Float64Array] = {}
         for part in ("transition", "observation"):
@@ -133,11 +134,11 @@ def kalman_scores(
         of_frames = _frame_derivatives(system, batch, weights) if needed[0] else None
         return [of_frames, *map(found.get, NAMES)]
 
-    return as_scores(_Likelihood.apply(kalman.score(system, batch), derivatives, frames, *parameters), batch)
+    return as_scores(_Likelihood.apply(passes.score(system, batch), derivatives, frames, *parameters), batch)
 
 
 def _gaussian_derivatives(
-    moments: Float64Array, k: int, parameters: Parameters, name: str
+    moments: Float64Array, k: int, parameters: Matrices, name: str
 ) -> tuple[Float64Array, Float64Array]:
     """From the moments of k regressors, the last of which is 1, and a noise: the derivatives by its
     coefficients and by its covariance."""
@@ -155,7 +156,7 @@ def _gaussian_derivatives(
 
 
 def _frame_derivatives(system: System, batch: Batch, weights: Float64Array) -> Float64Array:
-    own, states = system.parameters, kalman.estimate(system, batch, True, False).means
+    own, states = system.parameters, passes.estimate(system, batch, True, False).means
     errors = states @ own.observation_matrices.T + own.observation_offsets - batch.frames
     out = np.zeros(errors.shape)
     for rows, seen in patterns(np.isnan(batch.frames)):

@@ -3,6 +3,7 @@
 The cuts depend on the data and the model alone, never on the thread count, so neither do the results.
 """
 
+import math
 import os
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -92,7 +93,7 @@ def plan(offsets: IndexArray, densities: Densities, stride: int, tape: int, matr
     cuts = np.unique(cuts)
     longest = np.maximum.reduceat(lengths, cuts[:-1]).tolist()
     return [
-        Chunk(first, last, 1, most // 4 if tape else cached)
+        Chunk(first, last, 1, max(most // 4, math.isqrt(length)) if tape else cached)
         if length > most
         else Chunk(first, last, min(together, 2 * most // length), 0)
         for (first, last), length in zip(pairwise(cuts.tolist()), longest, strict=True)

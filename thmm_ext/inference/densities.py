@@ -7,7 +7,6 @@ from thmm_ext.inference.chunks import aligned
 from thmm_ext.inference.dispatch import kernel, padded
 
 TILE = 4
-NEAR = {4: 16.0, 8: 1e3}  # by item size: means this many deviations from zero cost that many roundings
 WIDEST = 16  # lanes in the widest vector
 
 
@@ -34,41 +33,19 @@ class _Bank:
         return aligned(n, padded(max(stride, self.width), self.kernel.lanes), self.dtype)
 
 
-class DiagonalBank(_Bank):
-    def __init__(self, means: Float64Array, variances: Float64Array, dtype: np.dtype) -> None:
-        super().__init__(len(means), dtype)
-        self.centres = means.astype(dtype).astype(np.float64)
-        scales, logs = np.sqrt(0.5 / variances), -0.5 * np.log(2 * np.pi * variances)
-        self.parameters = self._by_lane(
-            np.stack([self.centres, scales, (means - self.centres) * scales, logs], 2)
-        )
-        self.constants = np.zeros(self.width, dtype)
-        self.constants[: len(means)] = logs.sum(axis=1)
-        self.near = None  # without the subtraction, which is a third of the work
-        if np.abs(shifts := means * scales).max() < NEAR[dtype.itemsize]:
-            self.near = self._by_lane(np.stack([self.centres, scales, shifts, logs], 2))
+class DiagonalBank:
+    """Gaussians of (columns, features) means and variances. Without `normalized` they lack their constants."""
+
+    def __init__(
+        self, means: Float64Array, variances: Float64Array, dtype: np.dtype, normalized: bool = True
+    ) -> None:
+        module = kernel("densities", dtype, len(means))
+        self.compiled, self.lanes = module.DiagonalBank(means, variances, normalized), module.lanes
 
     def densities(self, frames: FloatArray, gaps: bool, stride: int) -> FloatArray:
-        out = self._rows(len(frames), stride)
-        if gaps or self.near is None:
-            self.kernel.diagonal_densities(
-                frames, self.parameters, self.constants, "gaps" if gaps else "far", out
-            )
-        else:
-            self.kernel.diagonal_densities(frames, self.near, self.constants, "near", out)
+        out = aligned(len(frames), padded(max(stride, self.compiled.width), self.lanes), frames.dtype)
+        self.compiled.densities(frames, gaps, out)
         return out
-
-    def add_moments(
-        self, sums: Float64Array | None, frames: FloatArray, gaps: bool, weights: FloatArray
-    ) -> Float64Array:
-        if sums is None:
-            sums = np.zeros((*self.parameters.shape[:2], 3, self.kernel.lanes))
-        self.kernel.diagonal_moments(frames, self.parameters, weights, gaps, sums)
-        return sums
-
-    def moments(self, sums: Float64Array) -> tuple[Float64Array, ...]:
-        """The centres, and the sums of 1, of x - centre and of its square: (columns, features) each."""
-        return self.centres, *np.ascontiguousarray(self._by_column(sums).transpose(2, 0, 1))
 
 
 class AffineBank(_Bank):

@@ -8,12 +8,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from thmm_ext._extras import require
-from thmm_ext.emissions import stock
-from thmm_ext.emissions.custom import Custom
-from thmm_ext.emissions.kinds import is_mixture, kind_of
 from thmm_ext.inference.batch import Batch, IndexArray, join, offsets_of
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_array, as_batch
@@ -84,30 +80,18 @@ class OnWorkers(Source):
     def map(self, function: Callable[[Batch], Result]) -> list[Result]:
         return self._compute(self._mapped(function))
 
-    def on_sample(
-        self, owner: torch.nn.Module, function: Callable[[Batch], Result], frames: int = SAMPLE_FRAMES
-    ) -> Result:
+    def on_sample(self, function: Callable[[Batch], Result], frames: int = SAMPLE_FRAMES) -> Result:
         sample = dask.delayed(join)(self._mapped(self._picker(frames)))
-        return self._in_turn(owner, function, [sample])[0]
+        return cloudpickle.loads(self._compute([dask.delayed(_call_packed)(_sent(function), sample)])[0])
 
-    def expectations(self, steps: Any) -> Any:
-        if not any(map(_keeps_own_sums, stock.walk(steps.model))):
-            return super().expectations(steps)
-        # Only the emission knows how to add to its sums, so it visits the frames.
-        return self._in_turn(steps.model, partial(_absorbed, steps), self.parts)
-
-    def _in_turn(
-        self, owner: torch.nn.Module, function: Callable[[Batch], Any], parts: list[Any]
-    ) -> list[Any]:
-        """Call `function`, which changes `owner`, on one part after another, and bring the changes back."""
-        modules = list({id(module): module for module in stock.walk(owner)}.values())
-        sent, results = _sent((function, modules)), []
-        for part in parts:
-            sent, result = dask.delayed(_visit, nout=2)(sent, part)
-            results.append(result)
-        changed, *results = self._compute([sent, *results])
-        _adopt(modules, cloudpickle.loads(changed)[1])
-        return results
+    def expectation(self, parameters: Any) -> Statistics:
+        if not parameters.root.has("trained"):
+            return super().expectation(parameters)
+        # Only such an emission knows how to add to its sums, so it visits the partitions in turn.
+        sent, total = _sent(parameters), _sent(Statistics())
+        for part in self.parts:
+            total = dask.delayed(_visit)(sent, total, part)
+        return cloudpickle.loads(self._compute([total])[0])
 
 
 @contextmanager
@@ -193,30 +177,10 @@ def _call(function: bytes, batch: Batch) -> Any:
     return cloudpickle.loads(function)(batch)
 
 
-def _visit(sent: bytes, batch: Batch) -> tuple[bytes, Any]:
-    function, modules = cloudpickle.loads(sent)
-    result = function(batch)
-    return cloudpickle.dumps((function, modules)), result
+def _call_packed(function: bytes, batch: Batch) -> bytes:
+    return cloudpickle.dumps(_call(function, batch))
 
 
-def _absorbed(steps: Any, batch: Batch) -> Statistics:
-    return steps.absorb(steps.expect(batch))
-
-
-def _keeps_own_sums(part: Any) -> bool:
-    holds_others = stock.is_sequence_model(part) or is_mixture(part)
-    return hasattr(type(part), "summarize") and not holds_others and kind_of(part)[0] is Custom
-
-
-def _adopt(modules: list[Any], twins: list[Any]) -> None:
-    """Give each module its twin's state, in place, so that ties and the caller's references hold."""
-    memo: dict[int, Any] = {id(twin): module for module, twin in zip(modules, twins, strict=True)}
-    for module, twin in zip(modules, twins, strict=True):
-        for name, tensor in stock.own_parameters(module).items():
-            if (theirs := stock.own_parameters(twin).get(name)) is not None:
-                tensor.data, memo[id(theirs)] = theirs.data, tensor
-    for module, twin in zip(modules, twins, strict=True):
-        kept = {name: value for name, value in vars(module).items() if name in ("random_state", "_recipe")}
-        state = copy.deepcopy({name: value for name, value in vars(twin).items() if name not in kept}, memo)
-        vars(module).clear()
-        vars(module).update(state | kept)
+def _visit(sent: bytes, total: bytes, batch: Batch) -> bytes:
+    parameters = cloudpickle.loads(sent)
+    return cloudpickle.dumps(parameters.absorb(cloudpickle.loads(total) + parameters.statistics(batch)))

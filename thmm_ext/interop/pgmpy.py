@@ -4,19 +4,16 @@ import itertools
 from typing import Any
 
 import numpy as np
-from pomegranate.distributions import Categorical
 
+from thmm_ext.emissions.emission_set import Mixtures
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.kinds import is_mixture
-from thmm_ext.emissions.nested import order_of
-from thmm_ext.emissions.stock import walk
-from thmm_ext.emissions.temporal import TemporalCategorical
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.validation import as_batch
-from thmm_ext.models.markov import MarkovModel
-from thmm_ext.models.temporal_gmm import TemporalGMM
+from thmm_ext.models.gmm import TemporalGMM
+from thmm_ext.models.markov.model import MarkovModel
+from thmm_ext.parameters.record import Node
 
 
 def to_pgmpy(model: Any, length: int, frames: Any = None) -> Any:
@@ -35,54 +32,54 @@ def to_pgmpy(model: Any, length: int, frames: Any = None) -> Any:
         )
     if getattr(model, "max_duration", None) is not None:
         raise ValueError("This model has explicit durations, which a chain of states cannot hold.")
-    batch = None if frames is None else model._batch([frames])
+    batch = None if frames is None else model._inputs([frames])[1]
     if batch is not None and len(batch.frames) != arguments.count("length", length):
         raise ValueError(f"length is {length}, but there are {len(batch.frames)} frames.")
     graph = _Unrolled(model, arguments.count("length", length))
     graph.add_hidden()
-    n_symbols = _count_symbols(model)
+    n_symbols = _count_symbols(graph.parameters)
     # A gap restarts an emission's history, where a network of symbols would sum over it.
-    if n_symbols and (batch is None or not (batch.gaps and order_of(model))):
+    if n_symbols and (batch is None or not (batch.gaps and graph.parameters.order)):
         graph.add_symbols(n_symbols, batch)
     elif batch is not None:
         graph.add_frames(batch)
     return graph.finished()
 
 
-def _count_symbols(model: Any) -> int | None:
-    """The size of the alphabet, if every cell emits symbols, each feature's on its own."""
-    cells = [model]
-    for _ in range(1 if isinstance(model, TemporalGMM) else 2):
-        cells = [part for cell in cells for part in (cell.distributions if _splits(cell) else [cell])]
-    leaves = [part for cell in cells for part in (walk(cell) if model.d == 1 else [cell])]
-    leaves = [leaf for leaf in leaves if model.d > 1 or not (is_mixture(leaf) or hasattr(leaf, "__len__"))]
-    if not all(isinstance(leaf, Categorical | TemporalCategorical) for leaf in leaves):
+def _count_symbols(parameters: Any) -> int | None:
+    """The size of the alphabet, if every substate emits symbols, each feature's on its own."""
+
+    def leaves(node: Node, depth: int) -> list[Node]:
+        """Mixtures below those whose components are nodes of the network would join the features."""
+        if issubclass(node.kind, Mixtures) and (depth or parameters.n_features == 1):
+            return [leaf for part in node.parts for leaf in leaves(part, 0)]
+        return [node]
+
+    depth = int(parameters.PART == "state")
+    found = [leaf for part in parameters.root.parts for leaf in leaves(part, depth)]
+    if not all("alphabet" in leaf.slots for leaf in found):
         return None
-    sizes: set[Any] = {leaf.n_keys if isinstance(leaf, Categorical) else leaf.n_symbols for leaf in leaves}
+    sizes = {int(parameters.value(leaf, "alphabet")) for leaf in found}
     return sizes.pop() if len(sizes) == 1 else None
-
-
-def _splits(part: Any) -> bool:
-    return isinstance(part, MarkovModel) or is_mixture(part)
 
 
 class _Unrolled:
     def __init__(self, model: Any, length: int) -> None:
-        self.model, self.length = model, length
+        self.model, self.parameters, self.length = model, model._record(), length
         self.tables: dict[str, tuple[list[str], Float64Array]] = {}  # parents, and (*parents, node)
         self.evidence: dict[str, int] = {}
         self.log_scale = 0.0
         self.mixture = isinstance(model, TemporalGMM)
-        self.network = model._decoding_network(as_batch(np.zeros((1, 1, 1))), components=True)
-        self.nested = not self.mixture and self.network.chain.n_cells > model.k
+        self.network = self.parameters.decoding(components=True)
+        self.nested = not self.mixture and self.network.chain.n_substates > model.k
 
-    def cell(self, t: int) -> list[str]:
+    def substate(self, t: int) -> list[str]:
         if self.mixture:
             return [f"component_{t}"]
         return [f"state_{t}", f"component_{t}"][: 1 + self.nested]
 
-    def by_cell(self, values: Float64Array, fill: float) -> Float64Array:
-        """(cells, ...) with an axis for each node of a cell."""
+    def by_substate(self, values: Float64Array, fill: float) -> Float64Array:
+        """(substates, ...) with an axis for each node of a substate."""
         if not self.nested:
             return values
         live = self.network.chain.live
@@ -106,20 +103,20 @@ class _Unrolled:
         )
 
     def add_hidden(self) -> None:
-        chain = self.network.chain if self.mixture else self.model._state_chain()
+        chain = self.network.chain if self.mixture else self.parameters.state_chain()
         starts, edges = np.exp(chain.starts[0]), np.exp(chain.within[0])
-        self.add(self.cell(0)[0], [], starts)
+        self.add(self.substate(0)[0], [], starts)
         self.log_scale += float(np.log(starts.sum()))
         staying = np.logaddexp.reduce(chain.within[0], axis=1)
         for t in range(1, self.length):
             if self.mixture and not self.model.temporal:
-                self.add(self.cell(t)[0], [], starts)
+                self.add(self.substate(t)[0], [], starts)
                 continue
-            self.add(self.cell(t)[0], self.cell(t - 1)[:1], edges)
+            self.add(self.substate(t)[0], self.substate(t - 1)[:1], edges)
             if np.abs(staying).max() > 1e-12:
-                self.observe(f"continues_{t - 1}", self.cell(t - 1)[:1], staying)
+                self.observe(f"continues_{t - 1}", self.substate(t - 1)[:1], staying)
         if getattr(self.model, "ends", None) is not None and self.length >= chain.shortest:
-            self.observe("ends", self.cell(self.length - 1)[:1], chain.ends[0])
+            self.observe("ends", self.substate(self.length - 1)[:1], chain.ends[0])
         if self.nested:
             self._add_components()
 
@@ -130,7 +127,7 @@ class _Unrolled:
         require_memory(32 * len(entry) * within.size * self.length * memory, "The tables of components")
         stays = np.eye(len(entry), dtype=bool)[:, :, None, None]
         for t in range(self.length):
-            (state, component), before = self.cell(t), self.cell(t - 1)
+            (state, component), before = self.substate(t), self.substate(t - 1)
             if t == 0 or not memory:
                 self.add(component, [state], entry)
             elif chain.shared:
@@ -139,31 +136,33 @@ class _Unrolled:
                 self.add(component, [before[0], state, before[1]], np.where(stays, within, entry[:, None]))
 
     def add_frames(self, batch: Batch) -> None:
-        logs = self.network.emissions.evaluate(Frames.of(batch), FLOAT64, 0)[:, : self.network.chain.n_cells]
+        logs = self.network.emissions.evaluate(Frames.of(batch), FLOAT64, 0)[
+            :, : self.network.chain.n_substates
+        ]
         for t, row in enumerate(logs):
-            self.observe(f"x_{t}", self.cell(t), self.by_cell(row, -np.inf))
+            self.observe(f"x_{t}", self.substate(t), self.by_substate(row, -np.inf))
 
     def add_symbols(self, n: int, batch: Batch | None) -> None:
-        d, order = self.model.d, order_of(self.model)
+        d, order = self.model.d, self.parameters.order
         if batch is not None:
             self.model.log_probability(batch)  # this names a symbol that is not in the alphabet
         for i in range(d):
             names = [f"x_{t}" if d == 1 else f"x_{t}_{i}" for t in range(self.length)]
             tables = [self._symbol_table(n, i, depth) for depth in range(min(order + 1, self.length))]
             for t, name in enumerate(names):
-                self.add(name, self.cell(t) + names[max(t - order, 0) : t], tables[min(t, order)])
+                self.add(name, self.substate(t) + names[max(t - order, 0) : t], tables[min(t, order)])
                 if batch is not None and not np.isnan(symbol := batch.frames[t, i]):
                     self.evidence[name] = int(symbol)
 
     def _symbol_table(self, n: int, feature: int, depth: int) -> Float64Array:
-        """(*cell, *earlier symbols, symbol), read off the emissions by scoring every such run."""
-        cells, runs = self.network.chain.n_cells, n ** (depth + 1)
-        require_memory(8 * runs * (depth + 1) * (cells + 16 + self.model.d), "The table of symbols")
+        """(*substate, *earlier symbols, symbol), read off the emissions by scoring every such run."""
+        substates, runs = self.network.chain.n_substates, n ** (depth + 1)
+        require_memory(8 * runs * (depth + 1) * (substates + 16 + self.model.d), "The table of symbols")
         values = np.full((runs, depth + 1, self.model.d), np.nan)
         values[:, :, feature] = list(itertools.product(range(n), repeat=depth + 1))
         logs = self.network.emissions.evaluate(Frames.of(as_batch(values)), FLOAT64, 0)
-        return self.by_cell(
-            np.exp(logs[depth :: depth + 1, :cells].T).reshape(cells, *[n] * (depth + 1)), 1.0
+        return self.by_substate(
+            np.exp(logs[depth :: depth + 1, :substates].T).reshape(substates, *[n] * (depth + 1)), 1.0
         )
 
     def finished(self) -> Any:

@@ -1,5 +1,6 @@
 """Our models inside pomegranate's BayesClassifier and GeneralMixtureModel, which take only 2-D data."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -16,7 +17,6 @@ from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.validation import as_array, as_batch
 from thmm_ext.models.base import SequenceModel, quietly
 from thmm_ext.training.clustering import cluster, windows_of
-from thmm_ext.training.initialization import holds_symbols
 
 TRIAL_ITERATIONS = 10
 
@@ -44,7 +44,7 @@ class AsRows(stock.Distribution):
 
     @property
     def _initialized(self) -> bool:
-        return self.model._ready()
+        return self.model._initialized
 
     @_initialized.setter
     def _initialized(self, value: bool) -> None:
@@ -90,7 +90,7 @@ class AsRows(stock.Distribution):
         return self.model.log_probability(self._batch(X))
 
     def summarize(self, X: Any, sample_weight: Any = None) -> None:
-        if not len(X) or (stock.is_frozen(self) and self._initialized):
+        if not len(X) or (self.frozen and self._initialized):
             return
         batch, self.length = self._batch(X, sample_weight), np.shape(X)[1] // self.n_features
         if self._initialized:
@@ -158,7 +158,7 @@ def seeded_mixture(
         raise ValueError(f"There are {k} models and {len(batch)} sequences, but each model needs a sequence.")
     templates = [AsRows(model, batch.n_features).model for model in models]
     tried: list[tuple[float, list[SequenceModel], Float64Array]] = []
-    for traits in _traits(batch, holds_symbols(templates[0]), rng):
+    for traits in _traits(batch, templates[0]._read().parameters.root.has("symbols"), rng):
         labels = cluster(np.ascontiguousarray(traits, np.float32), k, rng)
         if len(np.unique(labels)) < k:
             labels = rng.permutation(len(batch)) % k
@@ -174,7 +174,7 @@ def seeded_mixture(
 def _started(
     template: SequenceModel, batch: Batch, own: np.ndarray, rng: np.random.Generator
 ) -> SequenceModel:
-    model = stock.copied(template)
+    model = copy.deepcopy(template)
     model.max_iter, model.random_state = TRIAL_ITERATIONS, int(rng.integers(2**31))
     with quietly():
         model.fit(replace(batch.take(np.flatnonzero(own)), stacked=False))

@@ -36,10 +36,10 @@ class Kind:
 _DISTRIBUTION = "training inertia frozen check_data d"
 _MODEL = (
     f"{_DISTRIBUTION} max_iter tol n_init random_state verbose history columns "
-    "recipe=_recipe summaries=_summaries"
+    "factory=_factory origins=_origins summaries=_summaries summarized_under=_summarized_under"
 )
-_MARKOV = f"{_MODEL} smoothing min_variance estimator fuzziness typical_variance distributions"
-_EMISSION = f"{_DISTRIBUTION} order has_parameters initial typical_frames"
+_MARKOV = f"{_MODEL} smoothing min_variance estimator fuzziness init typical_variance distributions"
+_EMISSION = f"{_DISTRIBUTION} order has_parameters initial prior_frames"
 _SYMBOLS = f"{_EMISSION} n_symbols smoothing summaries=_summaries"
 _SPECTRAL = ".classify.auto.spectral"
 _FITTED = "classes_ n_features_in_ columns_"
@@ -53,26 +53,24 @@ _SEGMENTS = (
 KINDS = {
     # Models
     "temporal-hmm": Kind(
-        ".models.temporal_hmm:TemporalHMM",
+        ".models.hmm.model:TemporalHMM",
         f"{_MARKOV} topology shared normalized sample_length return_sample_paths max_duration",
         parameters="edges starts ends durations longer",
         caches="_cache",
     ),
     "temporal-gmm": Kind(
-        ".models.temporal_gmm:TemporalGMM",
+        ".models.gmm:TemporalGMM",
         f"{_MARKOV} temporal scoring",
         parameters="edges starts priors",
         caches="_cache",
     ),
     "ldm": Kind(
-        ".models.ldm:LinearDynamicModel",
-        f"{_MODEL} n_states covariance_type fixed stable min_variance initialized=_initialized "
-        "floors=_floors summarized_under=_summarized_under",
+        ".models.ldm.model:LinearDynamicModel",
+        f"{_MODEL} n_states covariance_type fixed stable min_variance variance_floors",
         parameters="transition_matrices observation_matrices transition_covariance observation_covariance "
         "transition_offsets observation_offsets initial_state_mean initial_state_covariance",
-        caches="_cache_system",
+        caches="_cache",
     ),
-    "recipe": Kind(".models.recipe:Recipe", "factory arguments"),
     "history": Kind(".training.em:History", "objective frames stop_reason"),
     "size-choice": Kind(".models.selection:Choice", "model size criteria"),
     "quantizer": Kind(
@@ -81,15 +79,21 @@ KINDS = {
     "as-rows": Kind(".interop.rows:AsRows", f"{_DISTRIBUTION} model n_features length waiting=_waiting"),
     # Emissions. The members of a list are the fields "0", "1" and so on.
     "module-list": Kind("torch.nn.modules.container:ModuleList", "training"),
-    "normal-stack": Kind(".emissions.stack:NormalStack", "training size covariance_type frozen means covs"),
+    "normal-stack": Kind(
+        ".emissions.families.normal.stack:NormalStack", "training size covariance_type frozen means covs"
+    ),
     "conditional-emission": Kind(".emissions.conditional:ConditionalEmission", _EMISSION),
     "autoregressive-normal": Kind(
-        ".emissions.temporal:AutoregressiveNormal",
+        ".emissions.families.normal.autoregressive:AutoregressiveNormal",
         f"{_EMISSION} covariance_type summaries=_summaries",
         parameters="coefficients bias covs",
     ),
-    "temporal-categorical": Kind(".emissions.temporal:TemporalCategorical", _SYMBOLS, "edges starts priors"),
-    "categorical-history": Kind(".emissions.history:CategoricalHistory", _SYMBOLS, "edges starts priors"),
+    "temporal-categorical": Kind(
+        ".emissions.families.symbols.chain:TemporalCategorical", _SYMBOLS, "edges starts priors"
+    ),
+    "categorical-history": Kind(
+        ".emissions.families.symbols.history:CategoricalHistory", _SYMBOLS, "edges starts priors"
+    ),
     "neural-normal": Kind(
         ".emissions.neural:NeuralNormal",
         f"{_EMISSION} width steps seed updates centre unit regression deviation held=_held",
@@ -97,10 +101,10 @@ KINDS = {
     ),
     # Statistics that await `from_summaries`
     "statistics": Kind(".inference.statistics:Statistics"),
-    "diagonal-moments": Kind(".emissions.diagonal:Moments", "centre count first second"),
-    "scatter": Kind(".emissions.affine:Scatter", "centre sums"),
-    "extent": Kind(".emissions.families:Extent", "mins maxs"),
-    "unsummarized": Kind(".emissions.custom:Unsummarized", "parts counts"),
+    "diagonal-moments": Kind(".emissions.families.normal.diagonal:Moments", "centre sums"),
+    "scatter": Kind(".emissions.families.normal.scatter:Scatter", "centre sums"),
+    "extent": Kind(".emissions.families.uniform:Extent", "mins maxs"),
+    "unsummarized": Kind(".emissions.adapter:Unsummarized", "parts counts"),
     # Sequence classifiers
     "sequence-classifier": Kind(
         ".classify.sequence.classifier:SequenceClassifier",

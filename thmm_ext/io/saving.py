@@ -33,7 +33,7 @@ def load(path: StrPath, classes: Iterable[type] = ()) -> Any:
     if not all(isinstance(cls, type) for cls in given):
         raise ValueError("classes must be a list of classes, as in load(path, classes=[Drift]).")
     header, arrays = container.read(path)
-    converters = (format1.rename, format1.convert) if header["format"] == 1 else ()
+    converters = (format1.rename, format1.convert, format1.finish) if header["format"] == 1 else ()
     try:
         return Reader(arrays, given, *converters).value(header["model"])
     except UnknownClass as error:

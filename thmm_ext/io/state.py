@@ -84,8 +84,8 @@ def _restore_fields(value: Any, tag: str, state: dict[str, Any]) -> None:
         attributes[name] = attributes[name] | item if name in TORCH_GROUPS else item
     if tag == "normal-stack" and not attributes["_modules"]:
         del attributes["_modules"]  # having none is what keeps it stacked
-    # `clone` calls the factory by name.
-    factory = getattr(attributes.get("_recipe"), "factory", None)
+    # `set_params` calls the factory by name.
+    factory, _ = attributes.get("_factory") or (None, None)
     if factory is not None and not isinstance(inspect.getattr_static(type(value), factory), classmethod):
         raise ValueError(f"{factory!r} is not a factory")
 

@@ -182,8 +182,10 @@ class Reader:
         given: list[type],
         rename: Callable[[str], str] = lambda name: name,
         convert: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda tag, state: state,
+        finish: Callable[[Any], None] = lambda value: None,
     ) -> None:
-        self._arrays, self._given, self._rename, self._convert = arrays, given, rename, convert
+        self._arrays, self._given = arrays, given
+        self._rename, self._convert, self._finish = rename, convert, finish
         self._seen: list[Any] = []
         self._classes: dict[str, type] = {}
 
@@ -245,6 +247,8 @@ class Reader:
         restore(value, self._state(cls, trees))
         if isinstance(value, dict):
             dict.update(value, self._pairs(items))
+        if tag_of(cls):
+            self._finish(value)
         return value
 
     def _state(self, cls: type, trees: dict[str, Any]) -> dict[str, Any]:

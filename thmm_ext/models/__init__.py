@@ -1,1 +1,1 @@
-"""The sequence models, and the duration and label models that classifiers join to them."""
+"""The models that users hold, each a thin face on its record."""

@@ -1,32 +1,35 @@
-"""The interface that every sequence model shares."""
+"""The interface that every sequence model shares. Each method reads the model's record, and works on that."""
 
 import copy
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from thmm_ext.emissions.stock import Distribution, walk
+from thmm_ext.emissions.stock import Distribution
 from thmm_ext.inference import arguments
 from thmm_ext.inference.autograd import requires_grad
 from thmm_ext.inference.batch import Batch, Float64Array
-from thmm_ext.inference.statistics import Statistics
+from thmm_ext.inference.statistics import Statistics, total
+from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
-from thmm_ext.models.recipe import Remembers
-from thmm_ext.training.adaptation import RELEVANCE
-from thmm_ext.training.em import History, run_em
-from thmm_ext.training.snapshot import Snapshot, unchanged_on_error
-from thmm_ext.training.sources import InMemory, Source, as_source, is_source
+from thmm_ext.models import cloning
+from thmm_ext.parameters import modules, origins
+from thmm_ext.parameters.reader import Reader
+from thmm_ext.parameters.update import Rule
+from thmm_ext.training.adaptation import RELEVANCE, MaximumAPosteriori, held_parameters
+from thmm_ext.training.em import History, Trainable, run_em
+from thmm_ext.training.sources import InMemory, as_source, is_source
 
 
-class SequenceModel(Remembers, Distribution):
+class SequenceModel(Distribution):
     """A distribution over sequences.
 
     `X` is an (n, T, d) array or tensor, or a list of (T_i, d) ones; NaN or a mask marks a missing value.
@@ -44,9 +47,23 @@ class SequenceModel(Remembers, Distribution):
     check_data : accepted as in pomegranate. Data is always checked, which costs one pass over it.
     """
 
-    d: int | None
+    # Each setting, and the check that gives its value from its name and what the user set.
+    SETTINGS: ClassVar[dict[str, Callable[[str, Any], Any]]] = {
+        "max_iter": arguments.count,
+        "tol": lambda name, tol: None if tol in (None, -math.inf) else arguments.amount(name, tol),
+        "n_init": arguments.count,
+        "random_state": arguments.anything,
+        "verbose": arguments.anything,
+    }
+    # The arguments that are parameters, and what turns each stored value into an argument.
+    GIVEN: ClassVar[dict[str, Callable[..., Any]]] = {}
+
     history: History | None
     columns: tuple[str, ...] | None
+    _origins: origins.Origins
+    _factory: (
+        tuple[str, dict[str, Any]] | None
+    )  # its name, and those of its arguments that no attribute holds
 
     def __init__(
         self,
@@ -63,98 +80,174 @@ class SequenceModel(Remembers, Distribution):
         # A float32 buffer would round inertia, and parameters are exact to float64.
         inertia_ = torch.tensor(arguments.amount("inertia", inertia), dtype=torch.float64)
         Distribution.__init__(self, inertia=inertia_, frozen=frozen, check_data=check_data)
-        self.__dict__.update(
-            max_iter=arguments.count("max_iter", max_iter),
-            tol=None if tol in (None, -math.inf) else arguments.amount("tol", tol),
-            n_init=arguments.count("n_init", n_init),
-            random_state=random_state,
-            verbose=verbose,
-            name=type(self).__name__,
-            d=None,
-            history=None,
-            columns=None,
-            _summaries=Statistics(),
+        self._set(max_iter=max_iter, tol=tol, n_init=n_init, random_state=random_state, verbose=verbose)
+        self.__dict__.update(name=type(self).__name__, history=None, columns=None, _origins={}, _factory=None)
+        self._reset_cache()
+
+    # Reading and writing
+
+    def _describe(self, reader: Reader, settings: dict[str, Any]) -> None:
+        """Read the parameters, and end with `reader.finish`."""
+        raise NotImplementedError
+
+    def _set(self, **settings: Any) -> None:
+        self.__dict__.update({name: self.SETTINGS[name](name, value) for name, value in settings.items()})
+
+    def _read(self) -> Reader:
+        """The model as it is now, whether or not it has all its parameters."""
+        reader = Reader()
+        self._describe(
+            reader, {name: check(name, reader.get(self, name)) for name, check in self.SETTINGS.items()}
         )
+        return reader
 
-    # What a model provides.
+    def _write(self, reader: Reader, parameters: Trainable) -> None:
+        self.__dict__.update(
+            _origins=origins.write(self._origins, reader, parameters), columns=parameters.columns
+        )
+        self.d = parameters.n_features
 
-    def _start(self, sample: Batch, rng: np.random.Generator) -> None:
-        """Set whichever parameters are still missing from a sample of the data, and `d` and `_initialized`."""
-        raise NotImplementedError
+    def _completed(self, reader: Reader | None = None) -> Reader:
+        """Give the model its defaults, and read it."""
+        reader = reader or self._read()
+        if (complete := reader.parameters.completed()) is reader.parameters:
+            return reader
+        self._write(reader, complete)
+        return self._read()
 
-    def _score(self, batch: Batch) -> Float64Array:
-        """Each sequence's log-likelihood."""
-        raise NotImplementedError
+    def _show_defaults(self) -> None:
+        """Fill in the defaults that a user may want to edit or freeze before training."""
 
-    def _wants_gradient(self) -> bool:
-        """Whether any parameter of the model that has just scored requires one."""
-        raise NotImplementedError
+    def _current(self) -> Reader:
+        """As `_read` with the defaults, but reusing the last record, and all that it has compiled, while it holds."""
+        reader = self.__dict__.get("_cache")
+        if reader is None or not reader.is_current():
+            self.__dict__.pop("_cache", None)
+            if (reader := self._read()).parameters.ready:
+                reader = self.__dict__["_cache"] = self._completed(reader)
+        return reader
 
-    def _tracked_scores(self, X: Any, batch: Batch) -> torch.Tensor:
-        """`_score` with a graph that reaches the parameters, and the `X` that `batch` was made from."""
-        raise NotImplementedError
+    def _record(self) -> Any:
+        """The record of a model that has all its parameters."""
+        return self._require(self._current())
 
-    def _expect(self, batch: Batch) -> tuple[Float64Array, Statistics]:
-        """The log-likelihoods and the weighted sums of one E-step. Changes nothing."""
-        raise NotImplementedError
+    def _require(self, reader: Reader) -> Any:
+        if reader is not self.__dict__.get("_cache") and not reader.parameters.ready:
+            raise ValueError(f"This {self.name} has no parameters yet. Call fit, or give them all.")
+        return reader.parameters
 
-    def _absorb(self, statistics: Statistics) -> Statistics:
-        """Hand sums to parts that keep their own, and return the rest."""
-        return statistics
+    def _inputs(self, X: Any, priors: Any = None, reader: Reader | None = None) -> tuple[Any, Batch]:
+        """The record, and `X` checked against it. A model in the wrong container is told so first."""
+        reader = reader or self._current()
+        batch = as_batch(X, reader.parameters.n_features, priors=priors, columns=self.columns)
+        return self._require(reader), batch
 
-    def _maximize(self, statistics: Statistics, notes: set[str]) -> float:
-        """One M-step. Return the log prior of the old parameters; add to `notes` what deserves a warning."""
-        raise NotImplementedError
+    def _generator(self, random_state: Any = None) -> np.random.Generator:
+        return arguments.generator(self.random_state if random_state is None else random_state)
 
-    @property
-    def n_parameters(self) -> int:
-        """The number of free parameters."""
-        raise NotImplementedError
-
-    # What every model then has.
+    # Scoring
 
     @property
     def dtype(self) -> torch.dtype:
         return torch.float64
 
+    @property
+    def n_parameters(self) -> int:
+        """The number of free parameters: one that is tied counts once, and one that is frozen not at all."""
+        self._record()
+        parameters = self._read().parameters
+        sizes = {
+            key: n for node in parameters.root.walk() for key, n in node.settings.get("sizes", {}).items()
+        }
+        return parameters.n_free + sum(sizes.values())
+
     def log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
-        """The log-likelihood of each sequence, in float64. It is differentiable unless `X` is a source."""
+        """The log-likelihood of each sequence, (sequences,) in float64. It is differentiable unless `X` is a source."""
         if is_source(X):
             source = as_source(X, priors=priors, columns=self.columns)
-            return torch.from_numpy(np.concatenate(list(source.map(self._checked_score))))
-        batch = self._batch(X, priors=priors)
-        scores = self._score(batch)  # this also checks the parameters, and the frames against them
-        if torch.is_grad_enabled() and (self._wants_gradient() or requires_grad(X)):
-            return self._tracked_scores(X, batch)
+            return torch.from_numpy(np.concatenate(list(source.map(partial(_checked_score, self._record())))))
+        parameters, batch = self._inputs(X, priors, reader := self._current())
+        scores = parameters.score(batch)  # this also checks the parameters, and the frames against them
+        if torch.is_grad_enabled() and (reader.wants_gradient() or requires_grad(X)):
+            return parameters.tracked(reader.tensors(), X, batch)
         return batch.tensor(scores)
 
     def probability(self, X: Any, priors: Any = None) -> torch.Tensor:
         return self.log_probability(X, priors=priors).exp()
+
+    @torch.no_grad()
+    def aic(self, X: Any) -> float:
+        """Akaike's criterion on `X`; lower is better."""
+        return 2 * self.n_parameters - 2 * float(self.log_probability(X).sum())
+
+    def bic(self, X: Any) -> float:
+        """The Bayesian information criterion on `X`, counting each frame as an observation; lower is better."""
+        source = as_source(X, self.d, columns=self.columns)
+        frames = sum(source.map(_count_frames))
+        return self.n_parameters * math.log(frames) - 2 * float(self.log_probability(source).sum())
+
+    # Training
 
     def fit(self, X: Any, sample_weight: Any = None, priors: Any = None) -> Self:
         """Train by EM from the present parameters, or from the data where there are none.
 
         `sample_weight` has one value a sequence. If training fails or is interrupted, the model stays as it was.
         """
-        source = as_source(X, self.d, sample_weight, priors, self.columns)
-        rng = arguments.generator(self.random_state)
-        with unchanged_on_error(self) as untrained:
-            best = None
-            starts = 1 if self._ready() else self.n_init
-            for _ in range(starts):
-                if best is not None:
-                    untrained.restore()
-                self._summaries = Statistics()
-                self._prepare(source, rng)
-                steps = ModelSteps(self)
-                self.history = self._train(steps, source)
-                if best is None or self.history.objective[-1] > best[0]:
-                    best = self.history.objective[-1], steps.notes, Snapshot(self) if starts > 1 else None
-            assert best is not None
-            if best[2] is not None:
-                best[2].restore()
-            _warn(best[1])
+        given = (reader := self._read()).parameters
+        source, rng = as_source(X, given.n_features, sample_weight, priors, self.columns), self._generator()
+        max_iter, tol, n_init = (given.root.settings[name] for name in ("max_iter", "tol", "n_init"))
+        fits = (
+            run_em(given.started(source, rng), source, max_iter, tol, self.verbose)
+            for _ in range(1 if given.ready else n_init)
+        )
+        best = max(fits, key=lambda fit: fit.history.objective[-1])
+        trained = best.parameters.finished(source)
+        _warn(trained.notes(best.statistics))
+        self._write(reader, trained)
+        self._reset_cache()
+        self.history = best.history
         return self
+
+    def summarize(self, X: Any, sample_weight: Any = None, priors: Any = None) -> torch.Tensor:
+        """Add the E-step's statistics of `X` to those held, and return each sequence's log-likelihood."""
+        return self._summarize(X, sample_weight, priors)
+
+    def _summarize(self, X: Any, sample_weight: Any, priors: Any, **options: Any) -> torch.Tensor:
+        parameters = (reader := self._current()).parameters
+        batch = as_batch(X, parameters.n_features, sample_weight, priors, self.columns)
+        if fresh := reader is not self.__dict__.get("_cache"):
+            parameters = parameters.started(InMemory(batch), self._generator())
+        held = self._held(parameters)
+        scores, statistics = parameters.scored(batch, **options)
+        statistics = parameters.absorb(held + statistics)
+        if fresh:
+            self._write(reader, parameters)
+            parameters = self._record()
+        self.__dict__.update(_summaries=statistics, _summarized_under=parameters.checksum())
+        return batch.tensor(scores)
+
+    def from_summaries(self) -> None:
+        """Update the parameters from the statistics held, and forget those."""
+        if self._summaries.get("frames", 0) > 0:
+            held = self._held(parameters := self._require(reader := self._read()))
+            trained = parameters.maximize(held)[0]
+            _warn(parameters.notes(held))
+            self._write(reader, trained)
+            self._reset_cache()
+
+    def _held(self, parameters: Trainable) -> Statistics:
+        """The statistics of `summarize`, in a form that a failure cannot spoil."""
+        held = self._summaries
+        if held and self._summarized_under not in (None, parameters.checksum()):
+            self._reset_cache()
+            raise ValueError(
+                "The parameters were edited after summarize, so the statistics held no longer apply and "
+                "were dropped. Call summarize again."
+            )
+        return Statistics(held, modules=modules.copied(held["modules"])) if "modules" in held else held
+
+    def _reset_cache(self) -> None:
+        self.__dict__.update(_summaries=Statistics(), _summarized_under=None)
 
     def adapt(
         self,
@@ -169,116 +262,67 @@ class SequenceModel(Remembers, Distribution):
 
         `parts` limits the change to some of "means", "variances", "weights" and "chain".
         """
-        from thmm_ext.models.revision import adapted  # it knows every kind of model
+        held, relevance = held_parameters("adapt", parts), arguments.amount("relevance", relevance)
+        if not relevance:
+            raise ValueError("relevance must be above 0. To leave the background behind, fit a copy of it.")
+        rule = MaximumAPosteriori(relevance, 0.0 if "means" in held else relevance)
+        model, reader, anchor = self._working_copy(held)
+        source, parameters = as_source(X, anchor.n_features, sample_weight, None, self.columns), anchor
+        for _ in range(arguments.count("iterations", iterations)):
+            stop_if_interrupted()
+            statistics = total(source.map(partial(parameters.statistics, exact=True)))
+            if not statistics["frames"] > 0:
+                raise ValueError("Every sequence has the weight 0, so there is nothing to adapt to.")
+            parameters = parameters.revise(anchor, [statistics], rule)
+        model._write(reader, parameters)
+        model.history = None
+        return model
 
-        self._require_parameters()
-        return adapted(
-            self, as_source(X, self.d, sample_weight, None, self.columns), relevance, parts, iterations
+    def _revised(self, observed: Sequence[Statistics], rule: Rule, held: frozenset[str]) -> Self:
+        """A copy after one step of a rule, from exact statistics. Parameters named in `held` stay."""
+        model, reader, parameters = self._working_copy(held)
+        model._write(reader, parameters.revise(parameters, observed, rule))
+        return model
+
+    def _working_copy(self, held: frozenset[str]) -> tuple[Self, Reader, Any]:
+        model = copy.deepcopy(self)  # first, since other threads may be copying this model too
+        model._reset_cache()
+        parameters = model._require(reader := model._read()).completed()
+        return (
+            model,
+            reader,
+            parameters.with_inertia(lambda _, slot: 1.0 if slot.name in held else slot.inertia),
         )
 
-    def summarize(self, X: Any, sample_weight: Any = None, priors: Any = None) -> torch.Tensor:
-        """Add the E-step's statistics of `X` to those held, and return each sequence's log-likelihood."""
-        batch = as_batch(X, self.d, sample_weight, priors, self.columns)
-        if not self._ready():
-            with unchanged_on_error(self):
-                self._prepare(InMemory(batch), arguments.generator(self.random_state))
-                return self.summarize(batch)
-        scores, statistics = ModelSteps(self).scored(batch)
-        self.__dict__["_summaries"] = self._summaries + self._absorb(statistics)
-        return batch.tensor(scores)
+    # Copying
 
-    def from_summaries(self) -> None:
-        """Update the parameters from the statistics held, and forget those."""
-        if self._summaries.get("frames", 0) > 0:
-            notes: set[str] = set()
-            self._maximize(self._summaries, notes)
-            self._reset_cache()
-            _warn(notes)
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The arguments that build this model as it is now set, untrained. Edits to its attributes show here."""
+        return cloning.arguments_of(self)
 
-    @torch.no_grad()
-    def aic(self, X: Any) -> float:
-        """Akaike's criterion on `X`; lower is better."""
-        return 2 * self.n_parameters - 2 * float(self.log_probability(X).sum())
+    def set_params(self, **params: Any) -> Self:
+        """Change arguments. Unless they only steer training, the model becomes unfitted."""
+        cloning.change(self, params)
+        return self
 
-    def bic(self, X: Any) -> float:
-        """The Bayesian information criterion on `X`, counting each frame as an observation; lower is better."""
-        source = as_source(X, self.d, columns=self.columns)
-        frames = sum(source.map(_count_frames))
-        return self.n_parameters * math.log(frames) - 2 * float(self.log_probability(source).sum())
+    def __sklearn_clone__(self) -> Self:
+        return cloning.untrained(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_cache"}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Keep `parameter.frozen`, which torch's own copy drops."""
         twin = memo[id(self)] = type(self).__new__(type(self))
+        modules.copy_tensors(self, memo)
         kind: Any = type_before_parametrizations(self)
         twin.__setstate__(copy.deepcopy(kind.__getstate__(self), memo))
-        for module in walk(self):
-            for tensor in module._parameters.values():
-                if tensor is not None and id(tensor) in memo:
-                    vars(memo[id(tensor)]).update(vars(tensor))
         return twin
 
-    def _reset_cache(self) -> None:
-        self.__dict__["_summaries"] = Statistics()
 
-    def _ready(self) -> bool:
-        """Whether every parameter has a value."""
-        return bool(self._initialized)
-
-    def _require_parameters(self) -> None:
-        if not self._ready():
-            raise ValueError(f"This {self.name} has no parameters yet. Call fit, or give them all.")
-
-    def _batch(self, X: Any, priors: Any = None) -> Batch:
-        """`X` checked against a model that has its parameters."""
-        if not self._ready():
-            as_batch(X)  # a model in the wrong container is told so first
-            self._require_parameters()
-        return as_batch(X, self.d, priors=priors, columns=self.columns)
-
-    def _checked_score(self, batch: Batch) -> Float64Array:
-        if None not in (batch.columns, self.columns) and batch.columns != self.columns:
-            raise ValueError(f"{batch.name(0)} has the columns {batch.columns}, not {self.columns}.")
-        return self._score(self._batch(batch))
-
-    def _prepare(self, source: Source, rng: np.random.Generator) -> None:
-        if not self._ready():
-            rng.bit_generator.state = source.on_sample(self, partial(self._start_from, rng))
-        elif self.columns is None and isinstance(source, InMemory):
-            self.columns = source.batch.columns
-
-    def _start_from(self, rng: np.random.Generator, sample: Batch) -> Any:
-        """Start, and return the generator's state, since this may run on a copy in another process."""
-        self._start(sample := as_batch(sample, self.d), rng)
-        self.columns = sample.columns
-        return rng.bit_generator.state
-
-    def _train(self, steps: "ModelSteps", source: Source) -> History:
-        return run_em(steps, source, self.max_iter, self.tol, self.verbose)
-
-
-class ModelSteps:
-    """A model's own E-step and M-step, as the EM loop takes them."""
-
-    def __init__(self, model: SequenceModel) -> None:
-        self.model = model
-        self.notes: set[str] = set()
-
-    def scored(self, batch: Batch) -> tuple[Float64Array, Statistics]:
-        scores, statistics = self.model._expect(as_batch(batch, self.model.d))
-        weights = batch.weights
-        total = scores.sum() if weights is None else (scores[weights > 0] * weights[weights > 0]).sum()
-        statistics.update(log_likelihood=float(total), frames=batch.weighted_frames)
-        return scores, statistics
-
-    def expect(self, batch: Batch) -> Statistics:
-        return self.scored(batch)[1]
-
-    def absorb(self, statistics: Statistics) -> Statistics:
-        return self.model._absorb(statistics)
-
-    def maximize(self, statistics: Statistics) -> float:
-        self.notes.clear()  # only what still holds at the end is worth a warning
-        return statistics["log_likelihood"] + self.model._maximize(statistics, self.notes)
+def _checked_score(parameters: Trainable, batch: Batch) -> Float64Array:
+    if None not in (batch.columns, parameters.columns) and batch.columns != parameters.columns:
+        raise ValueError(f"{batch.name(0)} has the columns {batch.columns}, not {parameters.columns}.")
+    return parameters.score(as_batch(batch, parameters.n_features))
 
 
 def _count_frames(batch: Batch) -> int:
@@ -298,6 +342,6 @@ def quietly() -> Iterator[None]:
         _quiet.reset(token)
 
 
-def _warn(notes: Iterable[str]) -> None:
+def _warn(notes: list[str]) -> None:
     if notes and not _quiet.get():
-        warnings.warn(" ".join(sorted(notes)), stacklevel=3)
+        warnings.warn(" ".join(notes), stacklevel=3)

@@ -13,13 +13,14 @@ from pomegranate.markov_chain import MarkovChain
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.conditional import ConditionalEmission
-from thmm_ext.emissions.history import CategoricalHistory
-from thmm_ext.emissions.probabilities import TOLERANCE
-from thmm_ext.emissions.temporal import TemporalCategorical
+from thmm_ext.emissions.families.symbols.chain import TemporalCategorical
+from thmm_ext.emissions.families.symbols.history import CategoricalHistory
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.models.base import SequenceModel
-from thmm_ext.models.temporal_gmm import TemporalGMM
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.models.gmm import TemporalGMM
+from thmm_ext.models.hmm.model import TemporalHMM
+from thmm_ext.parameters.modules import as_parameter, copied, walk
+from thmm_ext.parameters.probabilities import TOLERANCE
 
 NOT_OVER_FRAMES = (BayesClassifier, BayesianNetwork, FactorGraph, ConditionalCategorical)
 
@@ -36,7 +37,7 @@ def from_pomegranate(model: Any, **options: Any) -> SequenceModel:
             f"A {type(model).__name__} is not a model of sequences or of frames. Give a DenseHMM, SparseHMM, "
             "GeneralMixtureModel, MarkovChain or distribution."
         )
-    return _converted(stock.copied(model), options).to(model.device)
+    return _converted(copied(model), options).to(model.device)
 
 
 def _converted(model: Any, options: dict[str, Any]) -> SequenceModel:
@@ -61,7 +62,7 @@ def _carried(model: Any) -> dict[str, Any]:
 
 
 def _holding(model: Any) -> dict[str, Any]:
-    return {"inertia": stock.inertia_of(model), "frozen": stock.is_frozen(model)}
+    return {"inertia": float(model.inertia), "frozen": bool(model.frozen)}
 
 
 def _from_hmm(model: Any, options: dict[str, Any]) -> TemporalHMM:
@@ -111,8 +112,8 @@ def to_pomegranate(model: Any) -> DenseHMM | GeneralMixtureModel:
     """
     if not isinstance(model, TemporalHMM | TemporalGMM):
         raise ValueError(f"pomegranate has no model like a {type(model).__name__}.")
-    model.network()
-    model, done = stock.copied(model), dict[int, Any]()
+    model._record().network()
+    model, done = copied(model), dict[int, Any]()
     if isinstance(model, TemporalGMM):
         return _settled(_plain(model, "this model", done), model.device)
     if model.max_duration is not None:
@@ -123,7 +124,7 @@ def to_pomegranate(model: Any) -> DenseHMM | GeneralMixtureModel:
     dense = DenseHMM(states, np.eye(n), np.eye(n)[0], np.ones(n), **options)
     for name in ("starts", "edges", "ends"):
         if (logs := getattr(model, name)) is not None:
-            stock.assign(dense, name, stock.values(logs))
+            setattr(dense, name, as_parameter(stock.values(logs)))
     return _settled(dense, model.device)
 
 
@@ -132,7 +133,7 @@ def _plain(part: Any, name: str, done: dict[int, Any]) -> Any:
     if id(part) in done:
         return done[id(part)]
     if not isinstance(part, GeneralMixtureModel):
-        for inner in stock.walk(part):
+        for inner in walk(part):
             if isinstance(inner, ConditionalEmission):
                 raise ValueError(
                     f"{name} holds a {type(inner).__name__}, which depends on earlier frames. "
@@ -141,7 +142,7 @@ def _plain(part: Any, name: str, done: dict[int, Any]) -> Any:
         return part
     priors = stock.values(part.priors)
     if isinstance(part, TemporalGMM) and part.temporal:
-        rows = np.exp(part._rows())
+        rows = np.exp(np.vstack([stock.values(part.edges), stock.values(part.starts)]))
         if np.ptp(rows, axis=0).max() > 1e-12 or part.scoring == "chain":
             raise ValueError(
                 f"{name} is a TemporalGMM, whose component depends on the one before. No stock model can "
@@ -155,6 +156,6 @@ def _plain(part: Any, name: str, done: dict[int, Any]) -> Any:
 
 def _settled(model: Any, device: Any) -> Any:
     model.double().to(device)
-    for part in stock.walk(model):
+    for part in walk(model):
         stock.refresh(part)
     return model

@@ -8,7 +8,7 @@ from sklearn.cluster import KMeans
 from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import threadpool_limits
 
-from thmm_ext.emissions.floors import placeholder_moments
+from thmm_ext.emissions.frames import placeholder_moments
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import FLOAT64
 from thmm_ext.inference.densities import DiagonalBank
@@ -47,8 +47,8 @@ class Quantizer(TransformerMixin, BaseEstimator):
         """Arrays of symbols in the form of X: integers, or floats if a frame is missing."""
         check_is_fitted(self)
         batch = as_batch(X, len(self.scale_), columns=self.columns_)
-        bank = DiagonalBank(self.centres_, np.broadcast_to(self.scale_**2, self.centres_.shape), FLOAT64)
-        bank.constants[:], bank.parameters[:, :, 3] = 0, 0  # they would round small distances away
+        variances = np.broadcast_to(self.scale_**2, self.centres_.shape)
+        bank = DiagonalBank(self.centres_, variances, FLOAT64, normalized=False)
 
         def nearest(start: int) -> np.ndarray:
             frames = batch.frames[start : start + CHUNK].astype(np.float64)

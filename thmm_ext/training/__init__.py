@@ -1,1 +1,1 @@
-"""The one EM loop, the data that it runs over, initialisation and update rules."""
+"""The one EM loop, the data that it runs over, initialisation, and the MAP and MMI rules."""

@@ -1,15 +1,25 @@
 """The EM loop that trains every model."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import partial
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
 
 from thmm_ext._progress import QUIET_SECONDS, Step
+from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
-from thmm_ext.inference.batch import Batch
+from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.threads import in_parallel, stop_if_interrupted
-from thmm_ext.training.sources import Source
+from thmm_ext.inference.validation import as_batch
+from thmm_ext.parameters.modules import copied
+from thmm_ext.parameters.record import Parameters
+from thmm_ext.parameters.update import Rule
+from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Source
 
 
 @dataclass
@@ -29,34 +39,116 @@ class History:
         return self.stop_reason == "converged"
 
 
-class Steps(Protocol):
-    """The two halves of an iteration."""
+class Trainable(Parameters):
+    """The record of a whole model, with that model's mathematics. No method changes it."""
 
-    def expect(self, batch: Batch) -> Statistics:
-        """The batch's sums, among them "log_likelihood" and "frames". Changes nothing, and can be pickled."""
+    def score(self, batch: Batch) -> Float64Array:
+        """Each sequence's log-likelihood."""
+        raise NotImplementedError
+
+    def tracked(self, tensors: list[torch.Tensor], X: Any, batch: Batch) -> torch.Tensor:
+        """`score` with a graph that reaches each slot's tensor, and the `X` that `batch` was made from."""
+        raise NotImplementedError
+
+    def start(self, sample: Batch, rng: np.random.Generator) -> Self:
+        """The record with values from a sample of the data wherever it lacks them."""
+        raise NotImplementedError
+
+    def expect(self, batch: Batch, exact: bool = False) -> tuple[Float64Array, Statistics]:
+        """The scores and the weighted sums of one E-step: if `exact` of the likelihood, whatever the estimator."""
+        raise NotImplementedError
+
+    def maximize(self, statistics: Statistics) -> tuple[Self, float]:
+        """One M-step, and the log prior of the old values."""
+        raise NotImplementedError
+
+    def revise(self, anchor: Self, observed: Sequence[Statistics], rule: Rule) -> Self:
+        """One M-step by a rule that leans on `anchor`, from exact statistics."""
+        raise NotImplementedError
+
+    def checksum(self) -> int:
+        """Of all that statistics depend on, so that an edit cannot come between them and their M-step."""
+        raise NotImplementedError
+
+    @property
+    def ready(self) -> bool:
+        """Whether it lacks nothing that only data can supply."""
+        return not self.lacks(self.root)
+
+    def completed(self) -> Self:
+        """The record with defaults wherever it lacks a value that has one."""
+        return self
 
     def absorb(self, statistics: Statistics) -> Statistics:
-        """Take in one batch's sums where the model lives, and return those that `maximize` still needs."""
+        """Pass frames on to copies of `modules`, which then travel with the statistics."""
+        return statistics
 
-    def maximize(self, statistics: Statistics) -> float:
-        """Update the parameters, and return the objective as it stood before."""
+    def finished(self, source: Source) -> Self:
+        """What follows the last iteration."""
+        return self
+
+    def notes(self, statistics: Statistics) -> list[str]:
+        """What deserves a warning in the statistics of the last iteration."""
+        return []
+
+    def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
+        """The record that EM begins with."""
+        if not self.ready:
+            new, rng.bit_generator.state = source.on_sample(partial(self._start_from, rng), frames)
+            return new
+        named = self.columns is None and isinstance(source, InMemory) and source.batch.columns
+        return (self.replace(columns=named) if named else self).completed()
+
+    def _start_from(self, rng: np.random.Generator, sample: Batch) -> tuple[Self, Any]:
+        """With the generator's state, since this may run in another process."""
+        sample = as_batch(sample, self.n_features)
+        new = self.replace(n_features=sample.n_features, columns=sample.columns).start(sample, rng)
+        return new, rng.bit_generator.state
+
+    def scored(self, batch: Batch, **options: Any) -> tuple[Float64Array, Statistics]:
+        """`expect`, with "log_likelihood" and "frames" among the sums."""
+        scores, statistics = self.expect(as_batch(batch, self.n_features), **options)
+        weights = batch.weights
+        total = scores.sum() if weights is None else (scores[weights > 0] * weights[weights > 0]).sum()
+        statistics.update(log_likelihood=float(total), frames=batch.weighted_frames)
+        return scores, statistics
+
+    def statistics(self, batch: Batch, exact: bool = False) -> Statistics:
+        return self.scored(batch, exact=exact)[1]
+
+    def copies(self) -> tuple[Any, ...]:
+        """Of `modules`, with no sums left in them from before."""
+        modules = copied(self.modules)
+        for module in modules:
+            stock.forget_sums(module)
+        return modules
 
 
-def run_em(steps: Steps, source: Source, max_iter: int, tol: float | None, verbose: bool = False) -> History:
+Record = TypeVar("Record", bound=Trainable)
+
+
+class Fit(NamedTuple, Generic[Record]):
+    parameters: Record
+    history: History
+    statistics: Statistics  # of the last iteration
+
+
+def run_em(
+    parameters: Record, source: Source, max_iter: int, tol: float | None, verbose: bool = False
+) -> Fit[Record]:
     """Iterate until the objective gains less than `tol` a frame; with `tol=None`, `max_iter` times."""
     history = History()
     started, bar = time.perf_counter(), None
     try:
         for iteration in range(arguments.count("max_iter", max_iter)):
             began = time.perf_counter()
-            statistics = Statistics()
-            for part in source.expectations(steps):
-                stop_if_interrupted()
-                statistics += part
+            stop_if_interrupted()
+            statistics = source.expectation(parameters)
             if not statistics["frames"] > 0:
                 raise ValueError("Every sequence has the weight 0, so there is nothing to fit.")
+            parameters, log_prior = parameters.maximize(statistics)
             history.frames = statistics["frames"]
-            history.objective.append(float(steps.maximize(statistics)))
+            history.objective.append(statistics["log_likelihood"] + log_prior)
             if iteration == 0:
                 continue
             gain, now = history.objective[-1] - history.objective[-2], time.perf_counter()
@@ -72,4 +164,4 @@ def run_em(steps: Steps, source: Source, max_iter: int, tol: float | None, verbo
     finally:
         if bar is not None:
             bar.close()
-    return history
+    return Fit(parameters, history, statistics)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, join
+from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch
 
 Result = TypeVar("Result")
@@ -20,6 +21,10 @@ SAMPLE_FRAMES = 100_000
 class Source(ABC):
     """Sequences in batches. Each batch's `numbers` counts its sequences across the whole source."""
 
+    largest: Float64Array | None = (
+        None  # each feature's largest symbol, if the alphabet goes beyond this data
+    )
+
     @abstractmethod
     def map(self, function: Callable[[Batch], Result]) -> Iterable[Result]:
         """`function` of each batch, in order. It may be pickled and run on another machine."""
@@ -28,15 +33,17 @@ class Source(ABC):
         """Sequences of about `frames` frames in all to start from: the same however the source is split."""
         return join(list(self.map(self._picker(frames))))
 
-    def on_sample(
-        self, owner: Any, function: Callable[[Batch], Result], frames: int = SAMPLE_FRAMES
-    ) -> Result:
-        """`function` of the sample, run where the data is. It may change the module `owner`."""
+    def on_sample(self, function: Callable[[Batch], Result], frames: int = SAMPLE_FRAMES) -> Result:
+        """`function` of the sample, run where the data is."""
         return function(self.sample(frames))
 
-    def expectations(self, steps: Any) -> Iterable[Any]:
-        """Each batch's statistics, less those that the model has absorbed."""
-        return map(steps.absorb, self.map(steps.expect))
+    def expectation(self, parameters: Any) -> Statistics:
+        """The E-step of a `Trainable` record over all batches."""
+        total = None
+        for part in self.map(parameters.statistics):
+            total = parameters.absorb(part if total is None else total + part)
+        assert total is not None
+        return total
 
     def _picker(self, frames: int) -> Callable[[Batch], Batch]:
         lengths = np.concatenate(list(self.map(_usable_lengths)))
@@ -52,7 +59,7 @@ class Source(ABC):
 
 def largest_values(source: Source) -> Float64Array:
     """Each feature's largest value, or 0."""
-    return np.max(list(source.map(_largest)), axis=0)
+    return np.max(list(source.map(_largest)), axis=0) if source.largest is None else source.largest
 
 
 def _largest(batch: Batch) -> Float64Array:

@@ -17,11 +17,11 @@ from thmm_ext.classify.sequence.base import ScoringClassifier
 from thmm_ext.classify.sequence.verification import TrialScores, Verifier, feature_ranges
 from thmm_ext.decode.ngram import NGram
 from thmm_ext.decode.search import Search
-from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.validation import as_batch
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.models.hmm.model import TemporalHMM
+from thmm_ext.parameters.probabilities import log
 
 MAX_TRIGRAM_LABELS = 150  # its table grows with their cube
 

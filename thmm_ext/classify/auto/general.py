@@ -13,12 +13,11 @@ from thmm_ext.classify.auto.transform import N_CEPSTRA, Transform
 from thmm_ext.classify.features import SAMPLE
 from thmm_ext.classify.networks import NeuralClassifier
 from thmm_ext.classify.sequence.classifier import SequenceClassifier
-from thmm_ext.emissions import stock
-from thmm_ext.emissions.temporal import AutoregressiveNormal
+from thmm_ext.emissions.families.normal.autoregressive import AutoregressiveNormal
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.threads import parallel_map
-from thmm_ext.models.temporal_gmm import TemporalGMM
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.models.gmm import TemporalGMM
+from thmm_ext.models.hmm.model import TemporalHMM
 from thmm_ext.neural.augmentation import FeatureAugmentation
 from thmm_ext.neural.network import DESIGNS, Design
 
@@ -57,7 +56,7 @@ class Classifiers:
 
 def _add_ridge(models: list[Any], ridge: float) -> None:
     for state in (state for own in models if ridge for state in list(own.distributions)[1:-1]):
-        stock.assign(state, "covs", stock.values(state.covs) + ridge * np.eye(len(state.covs)))
+        state.covs.data.diagonal().add_(ridge)
 
 
 def _per_class(data: TrainingSet, transform: Transform, model: Any, ridge: float = 0.0) -> Classifiers:

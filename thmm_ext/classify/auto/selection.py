@@ -16,8 +16,8 @@ from thmm_ext.classify.auto.spectral.words import WordMember
 from thmm_ext.classify.calibration import median_margin
 from thmm_ext.classify.ensemble.weights import fit_fusion, near_best
 from thmm_ext.classify.holdout import MIN_HELD, Labelled, discounted
-from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference.batch import Float64Array, IndexArray
+from thmm_ext.parameters.probabilities import log
 
 AMPLE = 100_000  # frames, from which the frame network gains so much by full training that the folds mislead
 # With too few sequences to cross-validate, these are scaled to such median margins on the training data.

@@ -13,9 +13,9 @@ from sklearn.utils.validation import has_fit_parameter
 
 from thmm_ext._labels import encode, read_labels
 from thmm_ext.classify.sequence.classifier import SequenceClassifier
-from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.validation import as_array, as_batch
+from thmm_ext.parameters.probabilities import log
 
 # A forest or a vote of neighbours readily gives the probability 0, and in a product that would be a veto.
 LOG_FLOOR = np.log(1e-4)

@@ -15,7 +15,6 @@ from thmm_ext.decode.segments import Segments, split
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Float64Array, IndexArray
 from thmm_ext.inference.threads import parallel_map
-from thmm_ext.models.revision import adapted
 from thmm_ext.training.sources import InMemory
 
 SIDES = (-1, 1)
@@ -59,7 +58,7 @@ class InContext(PerLabel):
 
         def one(item: tuple[int, int, int, IndexArray]) -> tuple[int, int, int, Any]:
             source = InMemory(self._training(segments, item[3]))
-            return *item[:3], adapted(self.models[item[2]], source, self.relevance, True, 1)
+            return *item[:3], self.models[item[2]].adapt(source, relevance=self.relevance)
 
         self.pairs = parallel_map(one, found)
 

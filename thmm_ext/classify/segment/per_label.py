@@ -9,15 +9,14 @@ from sklearn.base import clone
 
 from thmm_ext.classify.features import resampled
 from thmm_ext.classify.segment.states import frames_suffice, label_chains, min_length, state_scores
-from thmm_ext.classify.sequence.per_class import fit_per_class, score_per_class
+from thmm_ext.classify.sequence.per_class import fit_per_class, order_of, score_per_class
 from thmm_ext.decode.scorer import BLOCK, Scorer
 from thmm_ext.decode.segments import Segments
-from thmm_ext.emissions.nested import order_of
 from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray, offsets_of
 from thmm_ext.inference.lattice.first_pass import LabelChains
 from thmm_ext.inference.threads import parallel_map
 from thmm_ext.models.base import quietly
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.models.hmm.model import TemporalHMM
 
 REFIT_ITERATIONS = 3
 

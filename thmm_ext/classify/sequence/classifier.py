@@ -17,12 +17,11 @@ from thmm_ext.classify.sequence.data import ClassData, aligned, from_labels, fro
 from thmm_ext.classify.sequence.held_out import held_out_scores
 from thmm_ext.classify.sequence.per_class import Scored
 from thmm_ext.classify.sequence.verification import TrialScores, Verifier, feature_ranges
-from thmm_ext.emissions.probabilities import log
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.base import SequenceModel
-from thmm_ext.models.revision import adapted
+from thmm_ext.parameters.probabilities import log
 from thmm_ext.training.adaptation import RELEVANCE, held_parameters
 
 
@@ -182,8 +181,8 @@ class SequenceClassifier(Verifier, ScoringClassifier):
             ubm.check_codebook(self.background_)
             return per_class.each_class(lambda k: ubm.fit_on_codebook(self.background_, data.source(k)), data)
         if self.adapt:
-            options = self.relevance, self.adapt, self.adapt_iterations
-            return per_class.each_class(lambda k: adapted(self.background_, data.source(k), *options), data)
+            options = {"relevance": self.relevance, "parts": self.adapt, "iterations": self.adapt_iterations}
+            return per_class.each_class(lambda k: self.background_.adapt(data.source(k), **options), data)
         pooled = self.typical_variance_, self.largest_symbols_
         return per_class.fit_classes(self.model, data, *pooled, self.random_state)
 

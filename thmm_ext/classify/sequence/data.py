@@ -9,7 +9,7 @@ import numpy as np
 
 from thmm_ext._labels import classes_of, fit_encoding, read_labels
 from thmm_ext.classify.errors import naming
-from thmm_ext.emissions.floors import placeholder_moments
+from thmm_ext.emissions.frames import placeholder_moments
 from thmm_ext.inference.batch import CPU, Batch, Float64Array, IndexArray, offsets_of
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Result, Source, as_source

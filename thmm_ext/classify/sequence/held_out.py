@@ -11,7 +11,7 @@ from thmm_ext.classify.holdout import MIN_HELD, Labelled, discounted
 from thmm_ext.classify.sequence.data import ClassData, concatenated, in_memory
 from thmm_ext.classify.sequence.per_class import Scored, score_per_class
 from thmm_ext.inference.batch import IndexArray
-from thmm_ext.models.temporal_hmm import TemporalHMM
+from thmm_ext.models.hmm.model import TemporalHMM
 
 MIN_CLASSES, SHARE_OF_CLASSES = 24, 0.2  # that are cross-validated: enough to fit two numbers
 CLASS_FRAMES = 20_000

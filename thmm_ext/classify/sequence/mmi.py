@@ -1,5 +1,6 @@
 """Maximum mutual information training of one model per class, by extended Baum-Welch (EBW)."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,12 +10,10 @@ from scipy.special import log_softmax
 
 from thmm_ext.classify.calibration import median_margin
 from thmm_ext.classify.sequence.per_class import score_per_class
-from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.threads import parallel_map, stop_if_interrupted
 from thmm_ext.models.base import SequenceModel
-from thmm_ext.models.revision import exact_statistics, revise
 from thmm_ext.training.adaptation import held_parameters
 from thmm_ext.training.mmi import ExtendedBaumWelch
 
@@ -70,10 +69,8 @@ def train_mmi(
         return _statistics(models[k], batch, errors[:, k])
 
     def stepped(k: int) -> SequenceModel:
-        model = stock.copied(models[k])
-        if observed[k]:
-            revise(model, models[k], observed[k], ExtendedBaumWelch(damping, EBW_SMOOTHING), held)
-        return model
+        rule = ExtendedBaumWelch(damping, EBW_SMOOTHING)
+        return models[k]._revised(observed[k], rule, held) if observed[k] else copy.deepcopy(models[k])
 
     value, errors = evaluate(scores)
     objective, damping = [value], DAMPING
@@ -99,6 +96,6 @@ def _statistics(model: SequenceModel, batch: Batch, errors: Float64Array) -> lis
     for weights in (errors, -errors):
         chosen = np.flatnonzero(weights > NEGLIGIBLE * np.abs(errors).max())
         part = replace(batch.take(chosen), weights=weights[chosen], stacked=False)
-        sides.append(exact_statistics(model, part) if len(chosen) else None)
+        sides.append(model._record().statistics(part, exact=True) if len(chosen) else None)
     seen = sides[0] or sides[1]
     return [] if seen is None else [side or seen * 0.0 for side in sides]

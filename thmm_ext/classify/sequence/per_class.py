@@ -1,5 +1,6 @@
 """One generative model per class: training them in parallel, and scoring with all of them."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,15 +13,13 @@ from sklearn.base import clone
 from thmm_ext._progress import Step
 from thmm_ext.classify.errors import naming
 from thmm_ext.classify.sequence.data import ClassData, in_memory
-from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import CPU, Batch, Float64Array, IndexArray
 from thmm_ext.inference.threads import in_parallel, parallel_map
 from thmm_ext.models.base import SequenceModel, quietly
 from thmm_ext.models.conversion import from_pomegranate
-from thmm_ext.models.markov import MarkovModel
-from thmm_ext.training.initialization import count_symbols, holds_symbols
-from thmm_ext.training.sources import largest_values
+from thmm_ext.models.markov.model import MarkovModel
+from thmm_ext.training.sources import Source, largest_values
 
 
 class Scored(NamedTuple):
@@ -39,7 +38,7 @@ def fresh(model: Any) -> SequenceModel:
 def as_ours(model: Any) -> SequenceModel:
     """A copy of a model with its parameters. A stock mixture stays one of independent frames."""
     if isinstance(model, SequenceModel):
-        return stock.copied(model)  # its Gaussians stay stacked, which makes further copies cheap
+        return copy.deepcopy(model)  # its Gaussians stay stacked, which makes further copies cheap
     plain = isinstance(model, GeneralMixtureModel)
     return from_pomegranate(model, temporal=False) if plain else from_pomegranate(model)
 
@@ -57,25 +56,38 @@ def fit_classes(
     seeds = class_seeds(model, random_state, len(data))
 
     def fit(k: int) -> SequenceModel:
-        own = untrained(model, largest, seeds[k])
-        if isinstance(own, MarkovModel):
-            own.typical_variance = typical
-        return own.fit(data.source(k))
+        return fit_one(model, data.source(k), largest, seeds[k], typical)
 
     return each_class(fit, data)
 
 
 def largest_symbols(model: Any, data: ClassData) -> Float64Array:
     """Each feature's largest value if the model has symbols to count, or else zeros."""
-    return largest_values(data.pooled) if holds_symbols(fresh(model)) else np.zeros(data.n_features)
+    return largest_values(data.pooled) if holds_symbols(model) else np.zeros(data.n_features)
 
 
-def untrained(model: Any, largest: Float64Array, seed: Any) -> SequenceModel:
-    """A fresh model with every symbol up to each feature's `largest`, though its class may lack some."""
-    own = fresh(model)
-    own.random_state = seed
-    count_symbols(own, largest)
-    return own
+def holds_symbols(model: Any) -> bool:
+    return _record(model).root.has("symbols")
+
+
+def order_of(model: Any) -> int:
+    """The most earlier frames that any emission of the model depends on."""
+    return getattr(_record(model), "order", 0)
+
+
+def _record(model: Any) -> Any:
+    return (model if isinstance(model, SequenceModel) else as_ours(model))._read().parameters
+
+
+def fit_one(
+    model: Any, source: Source, largest: Float64Array, seed: Any, typical: Any = None
+) -> SequenceModel:
+    """A fresh model fitted with every symbol up to each feature's `largest`, though the source may lack some."""
+    own, source = fresh(model), copy.copy(source)
+    own.random_state, source.largest = seed, largest
+    if isinstance(own, MarkovModel) and typical is not None:
+        own.typical_variance = typical
+    return own.fit(source)
 
 
 def each_class(train: Callable[[int], SequenceModel], data: ClassData) -> list[SequenceModel]:
@@ -97,7 +109,7 @@ def each_class(train: Callable[[int], SequenceModel], data: ClassData) -> list[S
 
 def class_seeds(model: Any, fallback: Any, n: int) -> list[Any]:
     """Threads cannot share a generator, so each class gets a seed from it. A plain seed serves them all."""
-    if (random_state := fresh(model).random_state) is None:
+    if (random_state := _record(model).root.settings["random_state"]) is None:
         random_state = fallback
     if isinstance(random_state, np.random.Generator | np.random.RandomState):
         return arguments.generator(random_state).integers(2**31, size=n).tolist()

@@ -9,13 +9,12 @@ from pomegranate.gmm import GeneralMixtureModel
 
 from thmm_ext.classify.errors import naming
 from thmm_ext.classify.sequence.data import ClassData, checked_source
-from thmm_ext.classify.sequence.per_class import as_ours, class_seeds, fresh, untrained
+from thmm_ext.classify.sequence.per_class import as_ours, class_seeds, fit_one, holds_symbols
 from thmm_ext.emissions import stock
-from thmm_ext.emissions.stack import members
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.models.base import SequenceModel, quietly
-from thmm_ext.models.markov import MarkovModel
-from thmm_ext.training.initialization import holds_symbols
+from thmm_ext.models.markov.model import MarkovModel
+from thmm_ext.parameters.modules import copied, members
 from thmm_ext.training.sources import Source, largest_values
 
 
@@ -26,11 +25,11 @@ def fit_ubm(model: Any, given: Any, data: ClassData, largest: Float64Array, seed
             given = replace(data.pooled.sample(), numbers=None)
         if not isinstance(given, torch.nn.Module):
             source = data.pooled if given is None else checked_source(given, data.n_features, data.columns)
-            if given is not None and holds_symbols(fresh(model)):
+            if given is not None and holds_symbols(model):
                 largest = np.maximum(largest, largest_values(source))
-            return untrained(model, largest, class_seeds(model, seed, 1)[0]).fit(source)
+            return fit_one(model, source, largest, class_seeds(model, seed, 1)[0])
         background = as_ours(given)
-        background._require_parameters()
+        background._record()  # for its error, if the model is not trained
         if background.d != data.n_features:
             raise ValueError(f"The model has {background.d} features, but X has {data.n_features}.")
         return background
@@ -46,7 +45,7 @@ def check_codebook(model: SequenceModel) -> None:
 
 def fit_on_codebook(background: SequenceModel, source: Source) -> SequenceModel:
     """A copy of the UBM that keeps its components, with weights and transitions fitted to one class."""
-    model = stock.copied(background)
+    model = copied(background)
     _freeze_components(model)
     return model.fit(source)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.hsmm.tape import SemiMarkov, Tape, compiled
 from thmm_ext.inference.lattice.lattice import Lattice
-from thmm_ext.inference.semimarkov import SemiMarkov, Tape, compiled
 
 SHORT = 32  # frames; a longer arc must start and stop near boundaries of the best path, or silence costs T^2
 NEAR = 3  # frames

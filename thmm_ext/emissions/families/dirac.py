@@ -1,0 +1,38 @@
+"""Stock DiracDeltas: a mass of `alphas` at 0, which is not estimated."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from pomegranate.distributions import DiracDelta
+
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.in_torch import InTorch
+from thmm_ext.emissions.window import Window, log
+from thmm_ext.inference.batch import FloatArray
+from thmm_ext.parameters.record import Node
+from thmm_ext.parameters.update import Update
+
+
+class DiracDeltas(InTorch):
+    DISTRIBUTIONS = (DiracDelta,)
+    PARAMETERS = {"alphas": None}
+
+    @classmethod
+    def guess(cls, node: Node, frames: Frames) -> dict[str, Any]:
+        return {"alphas": np.ones(frames.values.shape[1])}
+
+    def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
+        X = window.values
+        logs = torch.where(X[:, None] == 0, log(parameters["alphas"]), -math.inf)
+        return logs.masked_fill(X.isnan()[:, None], 0).sum(dim=2)
+
+    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+        return np.zeros((n, self.d))
+
+    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> float:
+        return 0.0
+
+    def collect(self, statistics: Any, update: Update) -> None:
+        """There is nothing to estimate."""

@@ -1,0 +1,82 @@
+"""Stock Gammas. Their density at exactly 0 is taken as 0, so that a mixture gives zeros to a DiracDelta."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from pomegranate.distributions import Gamma
+from scipy.special import digamma, polygamma
+
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.in_torch import LEAST, ExponentialFamily
+from thmm_ext.inference.batch import Float64Array, FloatArray
+from thmm_ext.parameters.domains import POSITIVE
+from thmm_ext.parameters.record import Node
+from thmm_ext.parameters.update import Update
+
+NEWTON_STEPS = 8
+
+
+class Gammas(ExponentialFamily):
+    DISTRIBUTIONS = (Gamma,)
+    PARAMETERS = {"shapes": POSITIVE, "rates": POSITIVE}
+    shapes: Float64Array
+    rates: Float64Array
+
+    @classmethod
+    def guess(cls, node: Node, frames: Frames) -> dict[str, Any]:
+        mean = frames.moments()[0]
+        return {"shapes": np.ones_like(mean), "rates": 1 / np.where(mean > 0, mean, LEAST)}
+
+    def check(self) -> None:
+        product = self.shapes * self.rates
+        self.require(
+            (self.shapes > 0) & (product > 0) & (product < np.inf), "finite shapes and rates above 0"
+        )
+
+    def sufficient(self, X: torch.Tensor) -> list[torch.Tensor]:
+        return [(X > 0).double(), X, X.masked_fill(X == 0, 1).log()]
+
+    def natural(self, **parameters: Any) -> list[torch.Tensor]:
+        shapes, rates = parameters.values()
+        return [shapes * rates.log() - shapes.lgamma(), -rates, shapes - 1]
+
+    def base(self, X: torch.Tensor) -> torch.Tensor | None:
+        return None if X.all() else torch.zeros_like(X).masked_fill(X == 0, -math.inf)
+
+    def moments(self) -> tuple[Float64Array, Float64Array]:
+        return self.shapes / self.rates, self.shapes / self.rates**2
+
+    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+        return rng.gamma(self.shapes[column], 1 / self.rates[column], (n, self.d))
+
+    def estimate(self, statistics: Float64Array, update: Update) -> None:
+        count, total, logs = statistics.transpose(2, 0, 1)
+        # A rate of a column's own follows its shape, as shape / mean. Any other stays while the shape moves.
+        follows = ~self.pooled("shapes", self.is_tied("rates") | (self.inertia["rates"] == 1), np.logical_or)[
+            :, None
+        ]
+        log_rates = np.where(
+            follows, np.log(np.maximum(count, 1e-300) / np.maximum(total, 1e-300)), np.log(self.rates)
+        )
+        (_, target), fed = self.averages("shapes", np.stack([count, logs + count * log_rates], axis=2))
+        fed &= ~follows | (target < -LEAST)  # equal values leave no shape to estimate
+        fed &= self.inertia["shapes"][:, None] < 1
+        shapes = np.where(fed, _shapes(np.where(fed, target, -1.0), follows), self.shapes)
+        (_, mass, mean), seen = self.averages("rates", np.stack([count, count * shapes, total], axis=2))
+        self.assign(update, "shapes", self.blend("shapes", shapes))
+        self.assign(update, "rates", self.blend("rates", mass / np.maximum(mean, 1e-300), seen & (mean > 0)))
+
+
+def _shapes(target: Float64Array, follows: np.ndarray) -> Float64Array:
+    """The a with digamma(a) = target, less log(a) where the rate `follows`: Newton's method on log(a)."""
+    inverse = np.where(target > -2, np.exp(np.minimum(target, 600)) + 0.5, 1 / np.maximum(-target - 0.5, 1))
+    shapes = np.where(follows, 0.5 / np.maximum(-target, LEAST), inverse)
+    for _ in range(NEWTON_STEPS):
+        miss, slope = (
+            digamma(shapes) - follows * np.log(shapes) - target,
+            shapes * polygamma(1, shapes) - follows,
+        )
+        shapes = shapes * np.exp(-np.clip(miss / np.maximum(slope, 1e-300), -1, 1))
+    return shapes

@@ -1,0 +1,1 @@
+"""Gaussians, and the families that are built on them."""

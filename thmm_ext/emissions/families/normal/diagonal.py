@@ -1,0 +1,152 @@
+"""Gaussians with diagonal or spherical covariance, and what all Gaussians share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from thmm_ext.emissions.family import Family
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.group import Linear
+from thmm_ext.emissions.window import Window
+from thmm_ext.inference.batch import Float64Array, FloatArray
+from thmm_ext.inference.densities import DiagonalBank
+from thmm_ext.inference.updates import diagonal_update
+from thmm_ext.parameters.domains import COVARIANCE, POSITIVE, REAL, SPHERICAL, Domain
+from thmm_ext.parameters.record import Node, Parameters
+from thmm_ext.parameters.update import Rule, Update
+
+
+@dataclass
+class Moments:
+    centre: Float64Array  # (columns, features)
+    sums: Float64Array  # (columns, features, 3 or more): weighted sums of 1, x - centre and its square
+
+    def about(self, centre: Float64Array) -> "Moments":
+        shift, sums = self.centre - centre, self.sums.copy()
+        sums[..., 1] += sums[..., 0] * shift
+        sums[..., 2] += shift * (self.sums[..., 1] + sums[..., 1])
+        return Moments(centre, sums)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        other = other if other.centre is self.centre else other.about(self.centre)
+        return Moments(self.centre, self.sums + other.sums)
+
+    def __mul__(self, factor: Any) -> "Moments":
+        return Moments(self.centre, self.sums * factor)
+
+
+class Gaussians(Family):
+    PARAMETERS = {"means": REAL, "covs": POSITIVE}
+    SETTINGS: ClassVar[tuple[str, ...]] = ("covariance_type", "min_cov")
+    means: Float64Array  # (columns, features)
+    covs: Float64Array
+
+    @classmethod
+    def domains(cls, settings: dict[str, Any]) -> dict[str, Domain | None]:
+        forms: dict[str, Domain] = {"full": COVARIANCE, "diag": POSITIVE, "sphere": SPHERICAL}
+        if (form := settings["covariance_type"]) not in forms:
+            raise ValueError(f"covariance_type must be 'full', 'diag' or 'sphere', not {form!r}.")
+        return cls.PARAMETERS | {"covs": forms[form]}
+
+    @classmethod
+    def guess(cls, node: Node, frames: Frames) -> dict[str, Any]:
+        (mean, variance), form = frames.moments(), node.settings["covariance_type"]
+        return {
+            "means": mean,
+            "covs": np.diag(variance) if form == "full" else variance if form == "diag" else variance.mean(),
+        }
+
+    @cached_property
+    def limits(self) -> Float64Array:
+        """(columns, features, 3): each variance's absolute floor or NaN, what is typical of it, and `min_cov`."""
+        limits = np.zeros((len(self.nodes), self.d, 3))
+        for own, node in zip(limits, self.nodes, strict=True):
+            own[:, 0], own[:, 1] = node.scope.min_variance or np.nan, node.scope.typical_variance or 0.0
+            own[:, 2] = float(node.settings.get("min_cov") or 0.0)
+        return self.by_column(limits)
+
+
+class DiagonalNormals(Gaussians):
+    DRAWS_COLUMNS = True
+
+    def load(self, parameters: Parameters) -> None:
+        super().load(parameters)
+        self._banks: dict[np.dtype, DiagonalBank] = {}
+        self._range: tuple[float, float] | None = None
+
+    def check(self) -> None:
+        valid = np.isfinite(self.means) & (self.covs > 0) & (self.covs < np.inf)
+        self.require(valid, "finite means and positive variances")
+
+    def holds_in_float32(self, largest: float) -> bool:
+        if self._range is None:
+            self._range = float(np.abs(self.means).max()), float(self.covs.min())
+        span, least = largest + self._range[0], self._range[1]
+        return 1e-24 < least < 1e24 and span < 1e15 and span * span < 1e24 * least
+
+    def _bank(self, dtype: np.dtype) -> DiagonalBank:
+        if (bank := self._banks.get(dtype)) is None:
+            bank = self._banks[dtype] = DiagonalBank(self.means, self.covs, dtype)
+        return bank
+
+    def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
+        return self._bank(dtype).densities(frames.as_type(dtype), frames.gaps, stride)
+
+    def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
+        pairs = zip(parameters["means"], parameters["covs"], strict=True)
+        return torch.stack([diagonal_log_density(window.values, *pair) for pair in pairs], dim=1)
+
+    def draw(self, column: Any, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+        drawn = rng.standard_normal((n, self.d))
+        drawn *= np.sqrt(self.covs).take(column, axis=0)
+        drawn += self.means.take(column, axis=0)
+        return drawn
+
+    def linear_forms(self, known: int) -> list[list[Linear] | None]:
+        return Linear.independent(self.means, self.covs)
+
+    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
+        bank = self._bank(weights.dtype).compiled
+        return bank.add_moments(sums, frames.as_type(weights.dtype), frames.gaps, weights)
+
+    def statistics(self, sums: Any, dtype: np.dtype) -> Moments:
+        bank = self._bank(dtype).compiled
+        return Moments(bank.centres, bank.moments(sums))
+
+    def needs_float64(self, statistics: Moments) -> bool:
+        # A mean that moves ten of its new deviations leaves two digits fewer for the variance.
+        count, first, second = statistics.sums.transpose(2, 0, 1)
+        return bool(((first**2 > 0.99 * count * second) & (count > 2)).any())
+
+    @cached_property
+    def _constraints(self) -> tuple[np.ndarray, ...]:
+        """The ties, inertia and limits, as `diagonal_update` takes them."""
+        ties = np.array([self.ties["means"], self.ties["covs"]])[:, :, None] * self.d + np.arange(self.d)
+        spherical = self.by_column([node.settings["covariance_type"] == "sphere" for node in self.nodes])
+        ties[1, spherical] = ties[1, spherical, :1]
+        return ties.reshape(2, -1), np.array([self.inertia["means"], self.inertia["covs"]]), self.limits
+
+    def estimate(self, statistics: Moments, update: Update) -> None:
+        means, covs = diagonal_update(
+            statistics.centre, statistics.sums, self.means, self.covs, *self._constraints, update.starting
+        )
+        self.assign(update, "means", means)
+        self.assign(update, "covs", covs)
+
+    def revised(self, observed: Sequence[Any], rule: Rule, past: Any = None) -> Moments:
+        def matrices(sums: Float64Array) -> Float64Array:
+            return sums[..., [[0, 1], [1, 2]]]
+
+        own = np.stack(np.broadcast_arrays(1.0, 0.0, self.covs), axis=-1)
+        new = rule.moments(matrices(own), [matrices(each.about(self.means).sums) for each in observed], 0)
+        return Moments(self.means, new[..., [0, 0, 1], [0, 1, 1]])
+
+
+def diagonal_log_density(X: torch.Tensor, means: torch.Tensor, variances: torch.Tensor) -> torch.Tensor:
+    terms = (X.nan_to_num() - means) ** 2 / variances + (2 * math.pi * variances).log()
+    return -0.5 * torch.where(X.isnan(), 0.0, terms).sum(dim=1)

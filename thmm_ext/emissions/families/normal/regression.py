@@ -1,0 +1,202 @@
+"""Gaussians that regress a frame x on `order` earlier frames: none for a plain one with full covariance.
+
+They always run in float64: whitening a strongly correlated frame cancels too many digits for float32.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from thmm_ext.emissions.families.normal import scatter
+from thmm_ext.emissions.families.normal.diagonal import Gaussians
+from thmm_ext.emissions.families.normal.scatter import RIDGE, Scatter, apply, diagonals
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.group import Linear
+from thmm_ext.inference.autograd import patterns
+from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.densities import AffineBank
+from thmm_ext.inference.updates import STARVED, variance_floors
+from thmm_ext.parameters.update import Rule, Update
+
+
+class Regressions(Gaussians):
+    """A subclass's `load` calls `regress`, and its `estimate` assigns what `maximized` returns."""
+
+    order = 0
+
+    def regress(self, slopes: Float64Array, intercepts: Float64Array, noise: Float64Array) -> None:
+        """(columns, d, order * d), (columns, d) and (columns, d, d)."""
+        self.slopes, self.intercepts, self.noise = slopes, intercepts, noise
+        self.factors = np.empty_like(noise)
+        for k, cov in enumerate(noise):
+            try:
+                self.factors[k] = np.linalg.cholesky(cov)
+            except np.linalg.LinAlgError:
+                self.factors[k] = np.nan
+        deviations = np.sqrt(np.abs(diagonals(noise)))
+        skew = np.abs(noise - noise.mT) > 1e-5 * deviations[:, :, None] * deviations[:, None]
+        checked = self.factors.sum(axis=(1, 2)) + slopes.sum(axis=(1, 2)) + intercepts.sum(axis=1)
+        valid = np.isfinite(checked) & ~skew.any(axis=(1, 2))
+        self.require(valid, "finite parameters and a symmetric, positive definite covariance")
+        self.whiteners = np.tril(
+            np.linalg.inv(self.factors / deviations[:, :, None]) / deviations[:, None, :]
+        )
+        self.bank = AffineBank(self.whiteners, slopes)
+
+    def _joined(self, frames: Frames) -> Float64Array:
+        """(past, x) for each frame."""
+        if not self.order:
+            return frames.as_type(np.dtype(np.float64))
+        if "joined" not in frames.memo:
+            past = frames.past(self.order).reshape(len(frames), -1)
+            frames.memo["joined"] = np.concatenate([past, frames.values], axis=1, dtype=np.float64)
+        return frames.memo["joined"]
+
+    def _centres(self, joined: Float64Array) -> Float64Array:
+        """A point of each column's regression plane that lies near the data."""
+        past = joined[0, : self.slopes.shape[2]]
+        return np.hstack([np.tile(past, (self.n_columns, 1)), self.intercepts + self.slopes @ past])
+
+    def _gapped(
+        self, joined: Float64Array
+    ) -> Iterator[tuple[IndexArray, int, Float64Array, IndexArray, Any]]:
+        """For frames that lack equally many features, and each column: the frames with those features at
+        their conditional means, which features they are, and their conditional precision."""
+        p, d = self.slopes.shape[2], self.d
+        missing = np.isnan(joined[:, p:])
+        lacking = missing.sum(axis=1)
+        for m in np.unique(lacking[(lacking > 0) & (lacking < d)]):
+            rows = np.flatnonzero(lacking == m)
+            places, each = np.nonzero(missing[rows])[1].reshape(-1, m), np.arange(len(rows))[:, None]
+            for k, whitener in enumerate(self.whiteners):
+                filled, precision = joined[rows], whitener.T @ whitener
+                expected = self.intercepts[k] + filled[:, :p] @ self.slopes[k].T
+                pull = (np.nan_to_num(filled[:, p:] - expected) @ precision)[each, places]
+                block = precision[places[:, :, None], places[:, None, :]]
+                filled[each, p + places] = (
+                    expected[each, places] - np.linalg.solve(block, pull[..., None])[..., 0]
+                )
+                yield rows, k, filled, p + places, block
+
+    def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
+        joined, p = self._joined(frames), self.slopes.shape[2]
+        centres = self._centres(joined)
+        out = self.bank.densities(joined, centres, stride)
+        if frames.gaps:
+            out[np.isnan(frames.values).any(axis=1)] = 0
+            for rows, k, filled, places, block in self._gapped(joined):
+                offsets = filled - centres[k]
+                white = (offsets[:, p:] - offsets[:, :p] @ self.slopes[k].T) @ self.whiteners[k].T
+                left_out = places.shape[1] * np.log(2 * np.pi) - np.linalg.slogdet(block)[1]
+                out[rows, k] = self.bank.constants[k] + (left_out - (white**2).sum(axis=1)) / 2
+        return out
+
+    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
+        joined = self._joined(frames)
+        centres = self._centres(joined) if sums is None else sums.centre
+        whole = ~np.isnan(frames.values).any(axis=1) if frames.gaps else slice(None)
+        added = self.bank.scatter(joined[whole], centres, weights[whole])
+        for rows, k, filled, places, block in self._gapped(joined) if frames.gaps else ():
+            offsets, weight = np.hstack([filled - centres[k], np.ones((len(rows), 1))]), weights[rows, k]
+            added[k] += (offsets.T * weight) @ offsets
+            doubt = np.linalg.inv(block) * weight[:, None, None]
+            np.add.at(added[k], (places[:, :, None], places[:, None, :]), doubt)
+        return Scatter(centres, added if sums is None else added + sums.sums)
+
+    def maximized(
+        self, statistics: Scatter, update: Update, intercept: str, slope: str | None = None
+    ) -> tuple[Float64Array, Float64Array, Float64Array]:
+        """The best slopes, intercepts and covariances, each given those before. The first two have these names."""
+        p, counts = self.slopes.shape[2], statistics.sums[:, -1, -1]
+        counts = counts * (counts > STARVED * counts.sum())
+        moments = statistics.sums / np.where(counts > 0, counts, np.inf)[:, None, None]
+        step = moments[:, -1, :-1]
+        spread, mean = moments[:, :-1, :-1] - step[:, :, None] * step[:, None, :], statistics.centre + step
+        precisions = counts[:, None, None] * (self.whiteners.mT @ self.whiteners)
+        frozen, tied, slopes = self.inertia[intercept] == 1, self.is_tied(intercept), self.slopes
+
+        def misses(slopes: Float64Array) -> Float64Array:
+            return (mean[:, p:] - self.intercepts - apply(slopes, mean[:, :p])) * (counts > 0)[:, None]
+
+        if slope is not None:  # where the intercept cannot follow, the regression is through the old one
+            pinned = mean[:, :p] * ((frozen | tied) & (counts > 0))[:, None]
+            gram = spread[:, :p, :p] + pinned[:, :, None] * pinned[:, None]
+            cross = (
+                spread[:, p:, :p] - slopes @ spread[:, :p, :p] + misses(slopes)[:, :, None] * pinned[:, None]
+            )
+            least = 1e-12 * np.tile(diagonals(self.noise), self.order)
+            change = scatter.regression(gram, cross, least, precisions, self.ties[slope])
+            slopes = slopes + change * (self.inertia[slope] < 1)[:, None, None]
+        miss = misses(slopes)
+        shift = miss * ~frozen[:, None]
+        if tied.any() and (shared := tied & ~frozen & (self.pooled(intercept, counts) > 0)).any():
+            weights, pulls = (
+                self.pooled(intercept, each)[shared] for each in (precisions, apply(precisions, miss))
+            )
+            shift[shared] = np.linalg.solve(weights, pulls[..., None])[..., 0]
+        residual = np.concatenate([-slopes, np.broadcast_to(np.eye(self.d), self.noise.shape)], axis=2)
+        covs = residual @ spread @ residual.mT + (miss - shift)[:, :, None] * (miss - shift)[:, None, :]
+        # A residual variance is a difference of large terms, and says nothing below their rounding error.
+        rounding = RIDGE * apply(residual**2, diagonals(moments[:, :-1, :-1])) * bool(self.order)
+        covs = self._floored((covs + covs.mT) / 2, counts, mean[:, p:], rounding, update.starting)
+        return slopes, self.intercepts + shift, covs
+
+    def _floored(
+        self,
+        covs: Float64Array,
+        counts: Float64Array,
+        means: Float64Array,
+        least: Float64Array,
+        starting: bool,
+    ) -> Float64Array:
+        variances, old = np.maximum(diagonals(covs), 0), diagonals(self.noise)
+        floor = variance_floors(
+            np.broadcast_to(counts[:, None], old.shape), means, variances, old, self.limits
+        )
+        floor = self.pooled("covs", np.maximum(np.maximum(floor, least), self.limits[:, :, 2]), np.maximum)
+        total = self.pooled("covs", counts)
+        covs = self.pooled("covs", covs * (counts / np.maximum(total, 1e-300))[:, None, None])
+        if self.nodes[0].settings["covariance_type"] == "diag":
+            covs *= np.eye(self.d)
+        covs[total == 0] = self.noise[total == 0]
+        # A relative floor must yield to an old variance below it, or the objective could fall.
+        relative = np.isnan(self.limits[:, 0, 0]) & (self.limits[:, 0, 2] == 0) & (not starting)
+        covs = scatter.floored(covs, floor, self.noise, self.pooled("covs", relative, np.logical_and))
+        return np.where(total[:, None, None] > 0, covs, self.noise)
+
+    def revised(self, observed: Sequence[Any], rule: Rule, past: Any = None) -> Scatter:
+        # The parameters say nothing of how the past is spread, so that comes from the data.
+        p, seen = self.slopes.shape[2], sum(observed[1:], observed[0])
+        counts = seen.sums[:, -1:, -1]
+        past = seen.centre[:, :p] + seen.sums[:, -1, :p] / np.maximum(counts, 1e-6)
+        centre = np.hstack([past, self.intercepts + apply(self.slopes, past)])
+        spread = seen.about(centre).sums[:, :p, :p]
+        usual = np.einsum("kii->i", spread) / max(counts.sum(), 1e-6) + np.tile(
+            diagonals(self.noise), self.order
+        )
+        energy = (spread + p * usual[:, :, None] * np.eye(p)) / (counts[:, :, None] + max(p, 1))
+        own = np.pad(scatter.joint_moments(energy, self.slopes, self.noise), ((0, 0), (0, 1), (0, 1)))
+        own[:, -1, -1] = 1
+        return Scatter(centre, rule.moments(own, [each.about(centre).sums for each in observed], -1))
+
+    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+        drawn = self.intercepts[column] + rng.standard_normal((n, self.d)) @ self.factors[column].T
+        if past is not None and self.order:
+            drawn += past[:, : self.order].reshape(n, -1) @ self.slopes[column].T
+        return drawn
+
+    def linear_forms(self, known: int) -> list[list[Linear] | None]:
+        return [[Linear(1.0, *form)] for form in zip(self.intercepts, self.slopes, self.noise, strict=True)]
+
+
+def full_log_density(X: torch.Tensor, means: torch.Tensor, covs: torch.Tensor) -> torch.Tensor:
+    errors, places, parts = X.nan_to_num() - means, [], []
+    for rows, seen in patterns(X.isnan().numpy()):
+        root = torch.linalg.cholesky(((covs + covs.T) / 2)[seen][:, seen])
+        white = torch.linalg.solve_triangular(root, errors[rows][:, seen].T, upper=False)
+        parts.append(-0.5 * (white**2).sum(dim=0) - (math.sqrt(2 * math.pi) * root.diagonal()).log().sum())
+        places.append(rows)
+    return torch.cat(parts)[np.argsort(np.concatenate(places))]

@@ -1,0 +1,76 @@
+"""Stock StudentTs, whose features are independent.
+
+A Student's t is a Gaussian whose precision is drawn anew for each value, so its M-step is a Gaussian's with
+each value weighted by that precision's posterior mean. pomegranate's own update can lower the likelihood.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pomegranate.distributions import StudentT
+
+from thmm_ext.emissions.families.normal.diagonal import DiagonalNormals, Moments
+from thmm_ext.emissions.family import Family
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.in_torch import InTorch
+from thmm_ext.emissions.window import Window
+from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray
+from thmm_ext.parameters.record import Parameters
+from thmm_ext.parameters.update import Rule
+
+
+class StudentTs(InTorch, DiagonalNormals):
+    DISTRIBUTIONS = (StudentT,)
+    PARAMETERS = DiagonalNormals.PARAMETERS | {"dofs": None}
+    DRAWS_COLUMNS = False
+    dofs: Float64Array  # (columns, 1)
+
+    def shape(self, name: str, parameters: Parameters) -> tuple[int, ...]:
+        return (1,) if name == "dofs" else (self.d,)
+
+    def check(self) -> None:
+        DiagonalNormals.check(self)
+        self.require((self.dofs > 0) & (self.dofs < np.inf), "a finite number of dofs above 0")
+
+    def holds_in_float32(self, largest: float) -> bool:
+        return False
+
+    def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
+        (X, seen), columns = self.filled(window), []
+        for means, covs, dofs in zip(*parameters.values(), strict=True):
+            errors = (X - means) * ((dofs * covs).rsqrt() * (1 if seen is None else seen))
+            factors = torch.addcmul(X.new_ones(()), errors, errors)
+            logs = factors.prod(dim=1).log()  # one log a frame, unless the product overflows
+            logs = logs if logs.sum().isfinite() else factors.log().sum(dim=1)
+            constants = ((dofs + 1) / 2).lgamma() - (dofs / 2).lgamma() - (math.pi * dofs * covs).log() / 2
+            columns.append((constants.sum() if seen is None else seen @ constants) - (dofs + 1) / 2 * logs)
+        return torch.stack(columns).T
+
+    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+        return self.means[column] + np.sqrt(self.covs[column]) * rng.standard_t(
+            self.dofs[column], (n, self.d)
+        )
+
+    def linear_forms(self, known: int) -> list[Any]:
+        return [None] * self.n_columns
+
+    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Moments:
+        X, added = np.array(frames.values.T, FLOAT64, order="C"), np.empty((self.n_columns, self.d, 4))
+        seen = ~np.isnan(X)
+        X[~seen] = 0
+        for k, own in enumerate(np.array(weights[:, : self.n_columns].T, order="C")):
+            offsets, counts = X - self.means[k, :, None], seen * own
+            trust = counts * (self.dofs[k] + 1) / (self.dofs[k] + offsets**2 / self.covs[k, :, None])
+            added[k].T[:] = [
+                part.sum(axis=1) for part in (trust, trust * offsets, trust * offsets**2, counts)
+            ]
+        return Moments(self.means, added if sums is None else added + sums.sums)
+
+    def statistics(self, sums: Moments, dtype: np.dtype) -> Moments:
+        return sums
+
+    def revised(self, observed: Sequence[Any], rule: Rule, past: Any = None) -> Moments:
+        return Family.revised(self, observed, rule)

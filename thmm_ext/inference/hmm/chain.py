@@ -1,0 +1,113 @@
+"""A Markov chain as the recursions take it: over substates, each a pair of a state and one of its components."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.inference.batch import Float64Array, IndexArray
+from thmm_ext.inference.dispatch import kernel
+from thmm_ext.inference.statistics import Statistics
+
+COUNTS = ("starts", "ends", "entry", "switch", "within", "hazards")  # named as the tables that they count
+_NO_SWITCH = np.zeros((1, 1))
+
+
+@dataclass
+class Chain:
+    """Log probabilities for N blocks of at most K substates. Entries past a block's size are ignored.
+
+    A block is a state that has a chain of components; an ordinary chain of states is one block.
+
+    Staying in block j the substate moves by `within[j]`, and on entering it is drawn from `entry[j]`. If `shared`,
+    it moves by `within[j]` in both cases.
+    """
+
+    sizes: IndexArray  # (N,)
+    starts: Float64Array  # (N, K)
+    ends: Float64Array  # (N, K); zeros let a sequence stop anywhere
+    switch: Float64Array  # (N, N)
+    within: Float64Array  # (N, K, K)
+    entry: Float64Array  # (N, K)
+    shared: bool = False
+    shortest: int = 0  # a sequence with fewer frames may stop anywhere
+    one_codebook: bool = False  # every block reads the same densities
+    _recursions: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def plain(
+        cls, starts: Float64Array, edges: Float64Array, ends: Float64Array | None = None, shortest: int = 0
+    ) -> "Chain":
+        """An ordinary chain, which is one block. Its rows need not be normalised."""
+        first, last = starts[None], np.zeros((1, len(starts))) if ends is None else ends[None]
+        return cls(
+            np.array([len(starts)], np.int64), first, last, _NO_SWITCH, edges[None], first, False, shortest
+        )
+
+    @cached_property
+    def live(self) -> np.ndarray:
+        """(N, K): which entries are substates."""
+        return np.arange(self.starts.shape[1]) < self.sizes[:, None]
+
+    @cached_property
+    def n_substates(self) -> int:
+        return int(self.sizes.sum())
+
+    @property
+    def n_columns(self) -> int:
+        """How many densities a frame has."""
+        return int(self.sizes[0]) if self.one_codebook else self.n_substates
+
+    def is_floored(self, dtype: np.dtype) -> bool:
+        """Whether no transition is so rare that rescaling each frame in this precision could lose a path."""
+        return self.recursion(dtype, "best").floored
+
+    def recursion(self, dtype: np.dtype, mode: str | None = None) -> Any:
+        """The compiled chain: by default in the fastest arithmetic that is exact for it."""
+        found = self._recursions.get((dtype, mode))
+        if found is None:
+            found = self._recursions[dtype, mode] = self._compile(dtype, mode)
+        return found
+
+    def _compile(self, dtype: np.dtype, mode: str | None) -> Any:
+        tables = self.sizes, self.starts, self.ends, self.switch, self.within, self.entry
+        return kernel("chain", dtype, self.starts.shape[1]).Recursion(
+            mode, *tables, self.shared, self.one_codebook
+        )
+
+    def log_end(self, log_filtered: Float64Array, checkpoint: Float64Array, length: int) -> float:
+        """What stopping here adds to the score of a forward pass, given the logs of its last frame."""
+        ends = 0.0 if length < self.shortest else self.ends[self.live]
+        return float(np.logaddexp.reduce(log_filtered + ends))
+
+    def split(self, substates: IndexArray) -> tuple[IndexArray, IndexArray]:
+        """The block of each substate, and its place in that block."""
+        blocks, places = np.nonzero(self.live)
+        return blocks[substates], places[substates]
+
+    def count_paths(
+        self, substates: IndexArray, offsets: IndexArray, weights: Float64Array | None
+    ) -> Statistics:
+        """The counts along known paths."""
+        (n, k), lengths = self.starts.shape, np.diff(offsets)
+        block, place = self.split(substates)
+        weight = np.ones(len(substates)) if weights is None else np.repeat(weights, lengths)
+        moves = np.delete(np.arange(len(substates)), offsets[:-1])
+        carried = np.ones(len(moves), bool) if self.shared else block[moves - 1] == block[moves]
+
+        def count(frames: IndexArray, shape: tuple[int, ...], *index: IndexArray) -> Float64Array:
+            flat = np.ravel_multi_index(index, shape)
+            return np.bincount(flat, weight[frames], int(np.prod(shape))).reshape(shape).astype(np.float64)
+
+        def by_substate(frames: IndexArray) -> Float64Array:
+            return count(frames, (n, k), block[frames], place[frames])
+
+        stays = moves[carried]
+        return Statistics(
+            starts=by_substate(offsets[:-1]),
+            ends=by_substate(offsets[1:][lengths >= self.shortest] - 1),
+            entry=by_substate(moves[~carried]),
+            switch=count(moves, (n, n), block[moves - 1], block[moves]),
+            within=count(stays, (n, k, k), block[stays], place[stays - 1], place[stays]),
+        )

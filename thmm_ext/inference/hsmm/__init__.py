@@ -1,0 +1,1 @@
+"""Chains whose states have explicit durations."""

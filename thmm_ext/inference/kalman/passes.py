@@ -1,0 +1,213 @@
+"""Scoring, filtering, smoothing, forecasting and sampling in a linear-Gaussian system."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
+from thmm_ext.inference.dispatch import kernel
+from thmm_ext.inference.kalman.system import System
+from thmm_ext.inference.statistics import Statistics
+from thmm_ext.inference.threads import parallel_map
+
+CHUNK_COST = 8_000_000  # multiplications; chunks depend on the data alone, so sums ignore the thread count
+GENERAL_COST = 30  # how much dearer a frame is when it has a covariance recursion of its own
+ONE = np.ones(1)
+FIRST = np.zeros(1, np.int64)
+
+
+class Moments(NamedTuple):
+    """A Gaussian for each frame: tensors, or lists with one for each sequence."""
+
+    means: Any
+    covariances: Any
+
+
+class Estimates(NamedTuple):
+    log_likelihood: Float64Array  # (sequences,)
+    means: Float64Array  # (frames, states)
+    covariances: Float64Array | None  # (frames, states, states)
+
+
+class Pass:
+    """A batch sorted into the sequences that share one table of gains and those that need their own."""
+
+    def __init__(self, system: System, batch: Batch, share: bool = True) -> None:
+        self.system, self.batch = system, batch
+        self.scores = np.empty(len(batch))
+        self.lengths = lengths = batch.lengths
+        if len(lengths) == 1:
+            order = FIRST
+        else:
+            order = np.arange(len(lengths)) if batch.stacked else np.argsort(-lengths, kind="stable")
+        longest = int(lengths[order[0]])
+        self.filter = system.filter_for(longest if share else 1)
+        reach = longest if self.filter.steady else self.filter.steps
+        if not share:
+            self.complete, self.general = order[:0], order
+        elif batch.gaps or longest > reach:
+            alone = lengths > reach
+            if batch.gaps:
+                system.kernel.find_gaps(batch.frames, batch.offsets, alone.view(np.uint8))
+            self.complete, self.general = order[~alone[order]], order[alone[order]]
+        else:
+            self.complete, self.general = order, order[:0]
+
+    def _chunks(self, sequences: IndexArray, complete: bool) -> list[tuple[IndexArray, bool]]:
+        cost = (self.system.n_features + 2 * self.system.n_states + 8) ** 2 * (
+            1 if complete else GENERAL_COST
+        )
+        size = max(2 * CHUNK_COST // cost, 1)
+        if len(sequences) < 2 or len(self.batch.frames) <= size:
+            return [(sequences, complete)] if len(sequences) else []
+        ends = np.cumsum(self.lengths[sequences])
+        count = min(-(-int(ends[-1]) // (2 * size)) * 2, 256)
+        cuts = np.searchsorted(ends, np.arange(count + 1) * ends[-1] // count, side="right").tolist()
+        return [(sequences[start:stop], complete) for start, stop in pairwise(cuts) if stop > start]
+
+    def run(self, new_sums: Callable[[], Any] = lambda: None, **outputs: Any) -> list[Any]:
+        """Fill `scores` and the kernel's other `outputs`, and return each chunk's sums."""
+        batch = self.batch
+
+        def run_chunk(chunk: tuple[IndexArray, bool]) -> Any:
+            sums = new_sums()
+            self.filter.run(batch.frames, batch.offsets, *chunk, self.scores, sums=sums, **outputs)
+            return sums
+
+        parts = parallel_map(run_chunk, self._chunks(self.complete, True) + self._chunks(self.general, False))
+        if np.isnan(self.scores).any():
+            place = batch.name(int(np.isnan(self.scores).argmax()))
+            raise ValueError(
+                f"The state's mean or variance overflowed in {place}. "
+                "Rescale the data, or keep the eigenvalues of transition_matrices at most 1 in size."
+            )
+        return parts
+
+
+def score(system: System, batch: Batch) -> Float64Array:
+    """Each sequence's log-likelihood."""
+    forward = Pass(system, batch)
+    forward.run()
+    return forward.scores
+
+
+def estimate(system: System, batch: Batch, smooth: bool, with_covariances: bool) -> Estimates:
+    """The state at each frame, given the frames so far or, with `smooth`, the whole sequence."""
+    n, run = system.n_states, Pass(system, batch)
+    means = np.empty((len(batch.frames), n))
+    covariances = np.empty((len(batch.frames), n, n)) if with_covariances else None
+    run.run(smooth=smooth, means=means, covariances=covariances)
+    means += system.origin
+    if covariances is not None and len(run.complete):
+        lengths = run.lengths[run.complete]
+        for alike in np.split(run.complete, np.flatnonzero(np.diff(lengths)) + 1):
+            starts, length = batch.offsets[alike], run.lengths[alike[:1]]
+            first = covariances[starts[0] : starts[0] + length[0]]
+            if smooth:
+                run.filter.smoothed_covariances(length, ONE, out=first)
+            else:
+                run.filter.filtered_covariances(first)
+            if len(alike) > 1:
+                covariances[starts[1:, None] + np.arange(length[0])] = first
+    return Estimates(run.scores, means, covariances)
+
+
+def expect(system: System, batch: Batch) -> tuple[Float64Array, Statistics]:
+    """The log-likelihoods, and the weighted posterior second moments that EM needs.
+
+    With v = [z - m | 1], "observation" holds those of [v | the frame's noise] over all frames, "transition"
+    those of [v | the next process noise] over all but last frames, and "start" those of [1 | z - m] over
+    first frames. Moments of the noises, unlike those of frames and states, leave nothing large to cancel.
+    """
+    n, d, run = system.n_states, system.n_features, Pass(system, batch)
+    parts = run.run(run.filter.new_sums, smooth=True, weights=batch.weights)
+    sums, shared = sum(parts[1:], parts[0]), run.filter.new_sums()
+    weights = np.ones(len(batch)) if batch.weights is None else batch.weights
+    if len(run.complete):
+        lengths = run.lengths[run.complete]
+        starts = np.concatenate([FIRST, np.flatnonzero(lengths[1:] != lengths[:-1]) + 1])
+        run.filter.smoothed_covariances(
+            lengths[starts], np.add.reduceat(weights[run.complete], starts), shared
+        )
+        sums += shared
+
+    q = 2 * n + 1
+    joint = np.empty((3, q, q))  # of [w | z | 1] over all, first and last frames
+    joint[:, :, :-1] = sums[: 3 * q, : 2 * n].reshape(3, q, 2 * n)
+    joint[:, :-1, -1] = joint[:, -1, :-1]
+    sequences, moves = weights.sum(), (weights * (run.lengths - 1)).sum()
+    joint[:, -1, -1] = sequences + moves, sequences, sequences
+
+    H = system.parameters.observation_matrices
+    spread = shared[n : 2 * n, n : 2 * n] @ H.T
+    observation = np.empty((n + 1 + d, n + 1 + d))
+    observation[: n + 1, : n + 1] = joint[0, n:, n:]
+    observation[: n + 1, n + 1 :] = sums[3 * q : 3 * q + n + 1, :d]
+    observation[:n, n + 1 :] -= spread
+    observation[n + 1 :, : n + 1] = observation[: n + 1, n + 1 :].T
+    upper = sums[-d:, :d] + H @ spread
+    observation[n + 1 :, n + 1 :] = np.where(np.tri(d, dtype=bool), upper.T, upper)
+
+    order = (np.arange(q) + n) % q
+    transition = (joint[0] - joint[2])[order[:, None], order] * (moves > 0)
+    transition[n, n] = moves
+    order = np.arange(-1, n) % (n + 1) + n
+    start = joint[1][order[:, None], order]
+    return run.scores, Statistics(observation=observation, transition=transition, start=start)
+
+
+def forecast(system: System, batch: Batch, steps: int) -> tuple[Float64Array, Float64Array]:
+    """The means (sequences, steps, features) and covariances of the frames after each sequence."""
+    n, (F, H, Q, R, *_) = system.n_states, system.parameters
+    states = np.empty((len(batch), 1 + n, n))
+    Pass(system, batch).run(states=states)
+    mean, covariance = states[:, 0], states[:, 1:].mT @ states[:, 1:]
+    means = np.empty((len(batch), steps, system.n_features))
+    covariances = np.empty((*means.shape, system.n_features))
+    for step in range(steps):
+        means[:, step] = mean @ H.T + system.centre[0]
+        covariances[:, step] = H @ covariance @ H.T + R
+        mean, covariance = mean @ F.T + system.drift, F @ covariance @ F.T + Q
+    return means, covariances
+
+
+def resume(system: System, batch: Batch, state: Float64Array | None) -> tuple[Estimates, Float64Array]:
+    """Filter one more piece of a sequence, from the state that the last piece returned."""
+    n, run = system.n_states, Pass(system, batch, share=False)
+    means, covariances = np.empty((len(batch.frames), n)), np.empty((len(batch.frames), n, n))
+    after = np.empty((1, 1 + n, n)) if state is None else state.copy()
+    run.run(means=means, covariances=covariances, states=after, resume=state is not None)
+    return Estimates(run.scores, means + system.origin, covariances), after
+
+
+def sample_paths(system: System, batch: Batch, count: int, rng: np.random.Generator) -> Float64Array:
+    """(frames, count, states): draws of the states given the whole of each sequence."""
+    n, run = system.n_states, Pass(system, batch, share=False)
+    paths = np.empty((count, len(batch.frames), n))
+    for path in paths:
+        run.run(smooth=True, means=path, noise=rng.standard_normal((len(path), 2, n)))
+    return np.ascontiguousarray(paths.swapaxes(0, 1)) + system.origin
+
+
+def sample(system: System, count: int, length: int, rng: np.random.Generator) -> Float64Array:
+    """(count, length, features): sequences drawn from the system."""
+    n, d, (F, H, *_) = system.n_states, system.n_features, system.parameters
+    shocks = rng.standard_normal((count, length, n))
+    states = (product(shocks.reshape(-1, n), system.process.T) + system.drift).reshape(shocks.shape)
+    states[:, 0] = product(shocks[:, 0], system.start.T)
+    system.kernel.propagate(np.ascontiguousarray(F), states)
+    frames = product(rng.standard_normal((count * length, d)), system.noise.T) + system.centre[0]
+    frames += product(states.reshape(-1, n), H.T)
+    if not np.isfinite(frames).all():
+        raise ValueError(
+            f"The state overflows within {length} frames, as transition_matrices is unstable. "
+            "Ask for fewer frames, or fit with stable=True."
+        )
+    return frames.reshape(count, length, d)
+
+
+def product(a: Float64Array, b: Float64Array) -> Float64Array:
+    """a @ b for as many rows as there are frames. BLAS would wake threads that then spin beside ours."""
+    return kernel("kalman", np.float64, b.shape[1]).product(a, b)

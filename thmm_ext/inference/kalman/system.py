@@ -1,0 +1,128 @@
+"""A linear-Gaussian system's parameters, their checks, and the form that the Kalman kernel takes them in."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg.lapack import dsyev
+
+from thmm_ext.inference.batch import Float64Array
+from thmm_ext.inference.dispatch import kernel
+from thmm_ext.inference.validation import as_array
+
+ROUNDING = 1e-6  # the asymmetry or negative eigenvalue that a correlation matrix may owe to float32
+TABLE_STEPS = 4096
+TABLE_BYTES = 1 << 27
+
+
+class Matrices(NamedTuple):
+    """z_1 ~ N(m, P), z_t = F z_t-1 + b + N(0, Q), x_t = H z_t + d + N(0, R), under pykalman's names."""
+
+    transition_matrices: Float64Array  # F
+    observation_matrices: Float64Array  # H
+    transition_covariance: Float64Array  # Q
+    observation_covariance: Float64Array  # R
+    transition_offsets: Float64Array  # b
+    observation_offsets: Float64Array  # d
+    initial_state_mean: Float64Array  # m
+    initial_state_covariance: Float64Array  # P
+
+
+NAMES = Matrices._fields
+AXES = dict(zip(NAMES, ["nn", "dn", "nn", "dd", "n", "d", "n", "nn"], strict=True))
+COVARIANCES = tuple(name for name in NAMES if name.endswith("covariance"))
+
+
+def as_parameter(name: str, value: Any) -> Float64Array:
+    """A float64 copy. As in pykalman, a number may stand for a matrix, and a row for a matrix of one row."""
+    try:
+        array = as_array(value).astype(np.float64, order="C", casting="same_kind")
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a regular array of real numbers.") from None
+    if array.size == 0:
+        raise ValueError(f"{name} is empty. Pass None to have it taken from the data.")
+    if array.ndim > len(AXES[name]):
+        raise ValueError(
+            f"{name} has shape {array.shape}, as if it varied with time, but must be the same at every frame."
+        )
+    return np.array(array, ndmin=len(AXES[name]))
+
+
+def check_entries(name: str, value: Float64Array, n_states: int, n_features: int | None) -> None:
+    shape = tuple(n_states if axis == "n" else n_features for axis in AXES[name])
+    if value.shape != shape:
+        sizes = f"{n_states} states" + (f" and {n_features} features" if "d" in AXES[name] else "")
+        raise ValueError(f"{name} has shape {value.shape}, but with {sizes} it must have shape {shape}.")
+    if not np.isfinite(value).all():
+        raise ValueError(f"{name} holds {value[~np.isfinite(value)][0]}, but must be finite.")
+
+
+def eigh(matrix: Float64Array) -> tuple[Float64Array, Float64Array]:
+    """As numpy's, whose algorithm wakes BLAS threads from 26 rows up and then takes many times as long."""
+    return dsyev(matrix)[:2] if len(matrix) <= 128 else np.linalg.eigh(matrix)
+
+
+def factor(name: str, covariance: Float64Array) -> Float64Array:
+    """L with L L' = `covariance`. Only the observation noise must be definite, and gets a triangular one."""
+    if not (covariance == covariance.T).all():
+        deviations = np.sqrt(np.abs(covariance.diagonal()))
+        if (np.abs(covariance - covariance.T) > ROUNDING * np.outer(deviations, deviations)).any():
+            raise ValueError(f"{name} is not symmetric, as a covariance matrix must be.")
+        covariance = (covariance + covariance.T) / 2
+    try:
+        return np.linalg.cholesky(covariance)
+    except np.linalg.LinAlgError:
+        pass
+    # Scaled to correlations, so that a small variance is not lost beside a large one.
+    deviations = np.sqrt(np.abs(covariance.diagonal()))
+    scale = np.where(deviations > 0, deviations, deviations.max() or 1)
+    values, vectors = eigh(covariance / np.outer(scale, scale))
+    if values[0] < -ROUNDING:
+        raise ValueError(
+            f"{name} has a negative variance in some direction, so it is not a covariance matrix."
+        )
+    if name == "observation_covariance":
+        raise ValueError(
+            f"{name} is singular, but must be positive definite. Add a small variance to its diagonal."
+        )
+    return deviations[:, None] * vectors * np.sqrt(np.where(values > 1e-15 * len(values), values, 0))
+
+
+class System:
+    """Checked parameters, ready for inference. Threads may share one.
+
+    The kernel works on z - m, so that a state far from zero costs no digits.
+    """
+
+    def __init__(self, parameters: Matrices, n_states: int, n_features: int) -> None:
+        for name, value in zip(NAMES, parameters, strict=True):
+            check_entries(name, value, n_states, n_features)
+        self.parameters, self.n_states, self.n_features = parameters, n_states, n_features
+        self.kernel = kernel("kalman", np.float64, max(2 * n_states, n_features))
+        self.process, self.noise, self.start = (
+            factor(name, getattr(parameters, name)) for name in COVARIANCES
+        )
+
+        self.origin = parameters.initial_state_mean
+        origin = self.origin.astype(np.longdouble)
+        drift = (parameters.transition_matrices - np.eye(n_states)) @ origin + parameters.transition_offsets
+        centre = parameters.observation_matrices @ origin + parameters.observation_offsets
+        self.drift = drift.astype(np.float64)
+        self.centre = np.array([centre, centre - centre.astype(np.float64)], np.float64)
+        self._most_steps = max(min(TABLE_STEPS, TABLE_BYTES // (128 * (n_states + 2) ** 2)), 1)
+        self._filter: Any = None
+
+    def checksum(self) -> int:
+        return zlib.crc32(b"".join(value.tobytes() for value in self.parameters))
+
+    def filter_for(self, length: int) -> Any:
+        """The kernel's filter, its gains tabulated for `length` frames, or until steady, or to the limit."""
+        found, steps = self._filter, min(length, self._most_steps)
+        if found is None or (not found.steady and found.steps < steps):
+            steps = steps if found is None else min(max(steps, 2 * found.steps), self._most_steps)
+            F, H = self.parameters[:2]
+            found = self.kernel.Filter(
+                F, self.drift, self.process, self.start, H, self.centre, self.noise, steps
+            )
+            self._filter = found
+        return found

@@ -1,0 +1,70 @@
+"""scikit-learn's `clone`, `get_params` and `set_params`, from a model's present attributes."""
+
+import copy
+from typing import Any
+
+from thmm_ext.parameters import origins
+
+# Changing one of these keeps the model's parameters; changing any other argument builds it anew.
+TRAINING_OPTIONS = frozenset({"max_iter", "tol", "verbose", "n_init", "random_state"})
+# Factories hand these on to the distributions that they make.
+PASSED_ON = frozenset({"inertia", "frozen", "shared"})
+
+
+def untrained(model: Any) -> Any:
+    """A copy with all that was given or edited, and nothing that was learned."""
+    twin = copy.deepcopy(model)
+    twin._reset_cache()
+    vars(twin).update(history=None, columns=None)
+    vars(twin).pop("typical_variance", None)
+    if twin._origins:
+        (reader := twin._read()).write(origins.untrained(twin._origins, reader))
+        twin._origins, twin.d = {}, None
+        twin._show_defaults()
+    return twin
+
+
+def arguments_of(model: Any) -> dict[str, Any]:
+    given = origins.untrained(model._origins, model._read())
+    found = {name: getattr(model, name) for name in model.SETTINGS}
+    found |= {name: getattr(model, name).item() for name in ("inertia", "frozen", "check_data")}
+    for name, as_argument in model.GIVEN.items():
+        value = given.value(given.root, name) if name in given.root.slots else None
+        found[name] = None if value is None else as_argument(value)
+    if model._factory is not None:
+        return found | model._factory[1]
+    if "distributions" in model._modules:
+        found["distributions"] = None if model.distributions is None else list(model.distributions)
+    return found
+
+
+def change(model: Any, params: dict[str, Any]) -> None:
+    if params.keys() <= TRAINING_OPTIONS:
+        return model._set(**params)
+    fresh = untrained(model)
+    known = arguments_of(fresh)
+    if unknown := sorted(params.keys() - known.keys()):
+        raise ValueError(f"{type(model).__name__} has no argument {unknown[0]!r}. It has {sorted(known)}.")
+    ours = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("thmm_ext."))
+    factory, shaping = fresh._factory or (None, {})
+    rebuilt = (ours if factory is None else getattr(ours, factory))(**known | params)
+    # What the change does not touch is carried over whole, with its edits, ties and frozen flags.
+    rebuilt._parameters.update(
+        {
+            name: fresh._parameters[name]
+            for name in model.GIVEN.keys() - params.keys()
+            if known[name] is not None
+        }
+    )
+    passed_on = PASSED_ON | {"smoothing"} if factory == "discrete" else PASSED_ON
+    if factory is not None and params.keys().isdisjoint(passed_on | shaping.keys()):
+        rebuilt._modules["distributions"] = fresh.distributions
+    rebuilt._parameters["_device"] = fresh._device
+    state = rebuilt.to(model.device).__getstate__() | {"name": model.name}
+    for group in (
+        "_parameters",
+        "_buffers",
+        "_modules",
+    ):  # in place, for a model that holds this one is watching
+        vars(model)[group].update(state.pop(group))
+    vars(model).update({name: value for name, value in state.items() if "hook" not in name})

@@ -1,0 +1,1 @@
+"""The hidden Markov model, and the kinds of transitions that it is composed with."""

@@ -1,0 +1,265 @@
+"""A hidden Markov model whose states may have a chain of their own, over components or symbols."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pomegranate.distributions import Categorical
+from pomegranate.hmm import DenseHMM
+
+from thmm_ext.emissions import stock
+from thmm_ext.emissions.families.symbols.chain import TemporalCategorical
+from thmm_ext.inference import arguments, autograd
+from thmm_ext.inference.batch import Batch, Float64Array, PerFrame
+from thmm_ext.inference.validation import as_batch, as_log_densities
+from thmm_ext.models.gmm import TemporalGMM, gaussians
+from thmm_ext.models.hmm import dense
+from thmm_ext.models.hmm.durations import as_durations
+from thmm_ext.models.hmm.parameters import HMMParameters
+from thmm_ext.models.markov import estimators, sampling
+from thmm_ext.models.markov.model import MarkovModel
+from thmm_ext.models.markov.network import Network
+from thmm_ext.models.markov.parameters import tracked_scores
+from thmm_ext.parameters.modules import as_parameter
+from thmm_ext.parameters.probabilities import as_probabilities, check_sums, log
+from thmm_ext.parameters.reader import Reader
+from thmm_ext.parameters.record import DEFAULT_SMOOTHING, Scope
+
+
+class TemporalHMM(MarkovModel, DenseHMM):
+    """An HMM whose states are any pomegranate distributions, conditional emissions or TemporalGMMs.
+
+    Parameters
+    ----------
+    distributions : one a state. One object used twice ties its parameters.
+    edges, starts, ends : probabilities, stored as logs. Each row of `edges` sums to 1, alone or with its `ends`.
+        With `ends=None` a sequence may stop anywhere, and nothing is added to its score.
+    topology : "left-right" makes the chain start in the first state, move by one and finish in the last. A
+        sequence with fewer frames than states finishes wherever it gets to.
+    shared : whether the chain of components runs on when the state changes, as it does over one codebook.
+    durations : (states, D) probabilities of lasting 1 to D frames, in place of the diagonal of `edges`.
+    max_duration : D, to learn such durations. Longer stays remain possible, with a geometric tail.
+    normalized : False takes `starts` and `edges` as weights whose rows need not sum to 1, as DenseHMM does.
+    sample_length, return_sample_paths : as in DenseHMM.
+
+    The other options are those of `MarkovModel` and `SequenceModel`. As in DenseHMM, some methods take `emissions`:
+    (n, T, N) log densities, or a list of (T_i, N) ones, to use in place of the model's own.
+    """
+
+    SETTINGS = MarkovModel.SETTINGS | {
+        "topology": arguments.one_of("ergodic", "left-right"),
+        "max_duration": arguments.optional(arguments.count),
+        **dict.fromkeys(["shared", "normalized", "sample_length", "return_sample_paths"], arguments.anything),
+    }
+    GIVEN = dict.fromkeys(["edges", "starts", "ends", "durations"], np.exp)
+    start, end = "start", "end"  # what `add_edge` takes for the two ends of a sequence
+
+    def __init__(
+        self,
+        distributions: Any = None,
+        edges: Any = None,
+        starts: Any = None,
+        ends: Any = None,
+        *,
+        topology: str = "ergodic",
+        shared: bool = False,
+        durations: Any = None,
+        max_duration: int | None = None,
+        normalized: bool = True,
+        sample_length: int | None = None,
+        return_sample_paths: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self._set(topology=topology, shared=shared, normalized=normalized, max_duration=max_duration)
+        self._set(sample_length=sample_length, return_sample_paths=return_sample_paths)
+        self._modules["distributions"] = None
+        if distributions is not None:
+            self._set_distributions(distributions)
+        n, given = self.k, {"starts": starts, "ends": ends, "edges": edges}
+        tables = {
+            name: as_probabilities(name, table, (n, n) if name == "edges" else (n,))
+            for name, table in given.items()
+            if table is not None
+        }
+        self._parameters.update(dict.fromkeys([*self.GIVEN, "longer"]))
+        self._parameters.update({name: as_parameter(log(table)) for name, table in tables.items()})
+        if durations is not None:
+            self._parameters.update(
+                {k: as_parameter(v) for k, v in as_durations(durations, max_duration).items()}
+            )
+            self._set(max_duration=len(durations[0]))
+        self._show_defaults()
+        for name in tables.keys() - {"ends"} if normalized else ():
+            check_sums(
+                name,
+                tables[name],
+                None if name == "starts" or self.ends is None else np.exp(stock.values(self.ends)),
+            )
+
+    @classmethod
+    def gaussian(
+        cls,
+        n_states: int,
+        n_components: int = 1,
+        topology: str = "ergodic",
+        temporal: bool = True,
+        shared: bool = False,
+        covariance_type: str = "diag",
+        order: int = 0,
+        **options: Any,
+    ) -> Self:
+        """States with `n_components` Gaussians each or, if `shared`, with one codebook of that many for all.
+
+        `temporal=False` gives the ordinary GMM-HMM, and one component the ordinary Gaussian HMM.
+        With an `order`, each Gaussian is an AutoregressiveNormal, which sees that many earlier frames.
+        """
+        n, k = arguments.count("n_states", n_states), arguments.count("n_components", n_components)
+        own = {name: options[name] for name in ("inertia", "frozen") if name in options}
+        if k == 1 and not shared:
+            states = gaussians(n, covariance_type, order)
+        else:
+            codebook = gaussians(k, covariance_type, order) if shared else None
+            states = [
+                TemporalGMM(codebook or gaussians(k, covariance_type, order), temporal=temporal, **own)
+                for _ in range(n)
+            ]
+        model = cls(states, topology=topology, shared=shared, **options)
+        sizes = {"n_states": n_states, "n_components": n_components, "order": order}
+        model._factory = "gaussian", sizes | {"temporal": temporal, "covariance_type": covariance_type}
+        return model
+
+    @classmethod
+    def discrete(
+        cls, n_states: int, n_symbols: int, topology: str = "ergodic", temporal: bool = True, **options: Any
+    ) -> Self:
+        """States that emit symbols from 0 to `n_symbols` - 1, each by a chain of its own if `temporal`."""
+        n, size = arguments.count("n_states", n_states), arguments.count("n_symbols", n_symbols)
+        pseudocount = DEFAULT_SMOOTHING if options.get("smoothing") is None else options["smoothing"]
+        states = [
+            TemporalCategorical(n_symbols=size)
+            if temporal
+            else Categorical(n_categories=size, pseudocount=pseudocount)
+            for _ in range(n)
+        ]
+        model = cls(states, topology=topology, **options)
+        model._factory = "discrete", {"n_states": n_states, "n_symbols": n_symbols, "temporal": temporal}
+        return model
+
+    def __repr__(self) -> str:
+        topology = "" if self.topology == "ergodic" else f", {self.topology}"
+        shared = ", one codebook" if self.shared else ""
+        return f"TemporalHMM({self._listed(self.distributions, 'state')}{topology}{shared}, {self._status()})"
+
+    # Structure
+
+    def _may_hold(self, model: Any) -> bool:
+        return isinstance(model, TemporalGMM)
+
+    def _describe(self, reader: Reader, settings: dict[str, Any]) -> None:
+        HMMParameters.read(self, reader, self._scope(reader, Scope()), settings)
+
+    def _show_defaults(self) -> None:
+        if self.topology == "left-right":
+            self._write(reader := self._read(), reader.parameters.with_chain())
+
+    def add_distribution(self, distribution: Any) -> None:
+        self.add_distributions([distribution])
+
+    def add_distributions(self, distributions: Any) -> None:
+        """Add states. They have no edges until `add_edge` gives them some."""
+        old = [] if self.distributions is None else list(self.distributions)
+        self._set_distributions(old + list(distributions))
+        self._factory = None
+        for name in ("edges", "starts", "ends"):
+            if (logs := getattr(self, name)) is not None:
+                wider = np.pad(stock.values(logs), (0, self.k - len(old)), constant_values=-np.inf)
+                logs.data = as_parameter(wider, logs.device).data
+
+    def add_edge(self, start: Any, end: Any, prob: float) -> None:
+        """Set one transition, between two of the distributions or from `model.start` or to `model.end`."""
+        states = [] if self.distributions is None else list(self.distributions)
+        name = "starts" if start == self.start else "ends" if end == self.end else "edges"
+        ends = {"starts": [end], "ends": [start], "edges": [start, end]}[name]
+        if not all(state in states for state in ends):
+            raise ValueError(
+                "An edge joins distributions that were added, or model.start or model.end to one."
+            )
+        if arguments.amount("prob", float(prob)) > 1:
+            raise ValueError(f"prob must be a probability, not {prob}.")
+        if getattr(self, name) is None:
+            setattr(self, name, as_parameter(np.full((self.k,) * len(ends), -np.inf), self.device))
+        getattr(self, name).data[tuple(map(states.index, ends))] = math.log(prob) if prob else -math.inf
+
+    # DenseHMM's methods that take `emissions`
+
+    def _network(self, X: Any, emissions: Any, priors: Any) -> tuple[Network, Batch, Float64Array | None]:
+        if emissions is None:
+            return *self._decoding(X, priors), None
+        batch = as_batch(as_log_densities(emissions, self.k), priors=priors)
+        return self._completed(self._current()).parameters.network("given"), batch, batch.frames
+
+    def log_probability(self, X: Any = None, priors: Any = None, *, emissions: Any = None) -> torch.Tensor:
+        if emissions is None and X is not None:
+            return super().log_probability(X, priors)
+        network, batch, _ = self._network(X, emissions, priors)
+        scores = tracked_scores(
+            network, self._current().tensors(), autograd.tracked_frames(emissions, batch), batch
+        )
+        return scores if scores.requires_grad else scores.detach()
+
+    def viterbi(  # type: ignore[override]
+        self, X: Any = None, emissions: Any = None, priors: Any = None, *, components: bool = False
+    ) -> PerFrame:
+        if emissions is None:
+            return super().viterbi(X, priors, components=components)
+        network, batch, given = self._network(X, emissions, priors)
+        return batch.unpack(estimators.best_paths(network, batch, given).substates)
+
+    def forward(self, X: Any = None, emissions: Any = None, priors: Any = None) -> PerFrame:
+        """log P(the frames up to t, state j at t)."""
+        network, batch, given = self._network(X, emissions, priors)
+        return batch.unpack(dense.forward(network, batch, given))
+
+    def backward(self, X: Any = None, emissions: Any = None, priors: Any = None) -> PerFrame:
+        """log P(the frames after t, and the end | state j at t, the frames up to t)."""
+        return dense.backward(*self._network(X, emissions, priors))
+
+    def forward_backward(self, X: Any = None, emissions: Any = None, priors: Any = None) -> tuple[Any, ...]:
+        """For each sequence: expected transitions (N, N), log posteriors (T, N), the posteriors of its first and
+        last frames (N,), and its log-likelihood."""
+        return dense.forward_backward(*self._network(X, emissions, priors))
+
+    def summarize(  # type: ignore[override]
+        self, X: Any, sample_weight: Any = None, emissions: Any = None, priors: Any = None
+    ) -> torch.Tensor:
+        if emissions is None:
+            return super().summarize(X, sample_weight, priors)
+        (parameters, batch), given = self._inputs(X, priors), as_log_densities(emissions, self.k)
+        if len(parameters.network().states) != self.k:
+            raise ValueError(
+                "emissions has a column a state, which cannot train chains of components inside them."
+            )
+        if not np.array_equal(given.offsets, batch.offsets):
+            raise ValueError("emissions must have a row for each frame of X.")
+        return self._summarize(batch, sample_weight, None, given=given.frames)
+
+    # Sampling
+
+    def sample(self, n: int, length: int | None = None, random_state: Any = None) -> Any:
+        """n sequences of exactly `length` frames that finish legally, (n, length, d). Without a length, a list
+        of sequences that run until they reach `ends`."""
+        rng, length = self._generator(random_state), self.sample_length if length is None else length
+        if length is not None:
+            frames, paths = self._sample(n, length, rng)
+            return (frames, paths) if self.return_sample_paths else frames
+        if self.ends is None:
+            raise ValueError("This model has no ends, so sample needs a length.")
+        lengths = sampling.draw_lengths(self._record().network("given").chain, arguments.count("n", n), rng)
+        drawn = {
+            int(t): zip(*self._sample(int(k), int(t), rng), strict=True)
+            for t, k in zip(*np.unique(lengths, return_counts=True), strict=True)
+        }
+        sequences, states = map(list, zip(*(next(drawn[t]) for t in lengths), strict=True))
+        return (sequences, states) if self.return_sample_paths else sequences

@@ -1,0 +1,145 @@
+"""The record of an HMM: how it is read, composed of emissions and transitions, and started."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from thmm_ext.emissions.emission_set import Mixtures, emission_set
+from thmm_ext.emissions.families.normal.stack import NormalStack
+from thmm_ext.emissions.group import Group, read_emission
+from thmm_ext.inference.batch import Batch, IndexArray
+from thmm_ext.inference.hmm.chain import Chain
+from thmm_ext.models.hmm import durations, fixed
+from thmm_ext.models.hmm.coupled import CoupledTransitions
+from thmm_ext.models.markov import estimators
+from thmm_ext.models.markov.network import Network
+from thmm_ext.models.markov.parameters import MarkovParameters
+from thmm_ext.models.markov.starting import best_start, guesses
+from thmm_ext.models.markov.transitions import ComponentTransitions
+from thmm_ext.parameters.domains import LOG_PROBABILITIES, Simplex
+from thmm_ext.parameters.modules import inertia_of
+from thmm_ext.parameters.reader import Reader
+from thmm_ext.parameters.record import Node, Scope
+from thmm_ext.training.clustering import flat_start, transitions
+from thmm_ext.training.em import run_em
+from thmm_ext.training.initialization import Starter
+from thmm_ext.training.sources import InMemory
+
+ALIGNING_ITERATIONS = 5
+
+
+class HMMParameters(MarkovParameters):
+    @classmethod
+    def read(cls, model: Any, reader: Reader, scope: Scope, settings: dict[str, Any]) -> Self:
+        def slot(
+            name: str, domain: Any = None, rest: int | None = None, inertia: float = inertia_of(model)
+        ) -> int:
+            return reader.slot(model, name, scope, domain, inertia=inertia, optional=True, rest=rest)
+
+        parts = tuple(read_emission(part, reader, inner) for part, inner in reader.members(model, scope))
+        timed, ends = settings["max_duration"] is not None, slot("ends")
+        slots = {"ends": ends, "starts": slot("starts", LOG_PROBABILITIES)}
+        slots["edges"] = slot("edges", Simplex(logs=True, fixed_diagonal=timed), ends)
+        if timed:
+            edges, has_ends = reader.values[slots["edges"]], reader.values[ends] is not None
+            final = (
+                () if edges is None else tuple(np.flatnonzero(durations.absorbing(edges, has_ends)).tolist())
+            )
+            slots["longer"] = slot("longer")
+            held = 1.0 if getattr(model.longer, "frozen", False) else inertia_of(model)  # they are one table
+            slots["durations"] = slot(
+                "durations", Simplex(logs=True, fixed_rows=final), slots["longer"], held
+            )
+        root = Node(cls, scope, slots, settings, parts)
+        return reader.finish(cls, root, getattr(model, "d", None), reader.get(model, "columns"))
+
+    def with_chain(self) -> Self:
+        """The record with the defaults of its `starts`, `edges` and `ends`."""
+        root, n = self.root, self.n_states
+        starts, edges, ends = (self.value(root, name) for name in ("starts", "edges", "ends"))
+        if not n or (starts is not None and edges is not None):
+            return self
+        if any(table is not None and table.shape[0] != n for table in (edges, ends)):
+            raise ValueError(f"There are {n} states, but starts, edges or ends is for another number.")
+        tables = fixed.defaults(n, root.settings["topology"], edges, ends)
+        return self.filled({root.slots[name]: logs for name, logs in tables.items()})
+
+    def completed(self) -> Self:
+        new, root = MarkovParameters.completed(self.with_chain()), self.root
+        if "durations" not in root.slots or self.value(root, "durations") is not None or not root.parts:
+            return new
+        has_ends = new.value(root, "ends") is not None
+        tables = durations.defaults(new.value(root, "edges"), has_ends, root.settings["max_duration"])
+        return new.filled({root.slots[name]: logs for name, logs in tables.items()})
+
+    def state_chain(self) -> Chain:
+        """The chain of states alone, without their components or durations."""
+        (outer := fixed.FixedTransitions(self, self.n_states)).check(self)
+        return outer.chain(self)
+
+    def _network(self, variant: str) -> Network:
+        """The variant "given" has no emissions, and a substate for each state."""
+        n, inner, parts, names = self.n_states, list[ComponentTransitions](), list[Any](), list[str]()
+        for node in self.root.parts if variant != "given" else ():
+            j = sum(own.size for own in self.root.parts[: len(parts)])
+            if node.settings.get("temporal") or (variant == "components" and issubclass(node.kind, Mixtures)):
+                inner.append(ComponentTransitions(node, block=j))
+                parts.append(node.parts)
+                names += [f"component {k} of state {j}" for k in range(inner[-1].size)]
+            else:
+                parts.append((node,))
+                names += [f"state {j + k}" for k in range(node.size)]
+        shared = bool(self.root.settings["shared"]) and any(own.memory for own in inner)
+        one_codebook = shared and variant == "states" and len({tuple(map(id, own)) for own in parts}) == 1
+        nodes = [node for own in parts[: 1 if one_codebook else None] for node in own]
+        names = names[: sum(node.size for node in nodes)]
+        emissions = (
+            emission_set(nodes, names, self) if nodes else Group((), [f"state {j}" for j in range(n)], self)
+        )
+        outer = fixed.FixedTransitions(self, n)
+        if not inner and "durations" not in self.root.slots:
+            return Network(outer, emissions, np.arange(n), self)
+        coupled = CoupledTransitions(outer, inner, shared, one_codebook)
+        chosen = durations.DurationTransitions(coupled, self) if "durations" in self.root.slots else coupled
+        return Network(chosen, emissions, np.repeat(np.arange(n), coupled.sizes), self)
+
+    def _variant(self, labelled: bool, estimator: str | None = None) -> str:
+        return "labelled" if labelled and self.root.settings["shared"] else "states"
+
+    def decoding(self, labelled: bool = False, components: bool = False) -> Network:
+        return self.network("components" if components else self._variant(labelled))
+
+    def start(self, sample: Batch, rng: np.random.Generator) -> Self:
+        given = self.with_chain() if self.root.settings["topology"] == "left-right" else self
+        starter, root, n = Starter(sample, rng, self.largest), self.root, self.n_states
+        edges, ends = given.value(root, "edges"), given.value(root, "ends")
+
+        def start(labels: IndexArray) -> Any:
+            moves = (
+                {root.slots["edges"]: np.log(transitions(labels, sample, n))} if edges is ends is None else {}
+            )
+            return starter.start(given.filled(moves), root.parts, labels).completed()
+
+        if edges is not None and not np.tril(np.exp(edges), -1).any() and n > 1 and sample.priors is None:
+            return start(self._aligned(sample))
+        return best_start(sample, list(guesses(self, starter, by_window=True)), start)
+
+    def _aligned(self, sample: Batch) -> IndexArray:
+        """A flat start. Before mixtures are seeded, one Gaussian a state moves its boundaries."""
+        labels = flat_start(sample, self.n_states)
+        if self.root.has("symbols") or not issubclass(self.root.parts[0].kind, Mixtures):
+            return labels
+        holder = torch.nn.Module()
+        holder.distributions, holder.d = NormalStack(self.n_states, "diag"), sample.n_features  # type: ignore[assignment]
+        settings = {
+            "topology": "left-right",
+            "max_duration": None,
+            "estimator": "baum-welch",
+            "normalized": True,
+        }
+        scope = Scope(typical_variance=self.root.scope.typical_variance)
+        proxy = self.read(holder, Reader(), scope, self.root.settings | settings)
+        proxy = Starter(sample, np.random.default_rng(0)).start(proxy, proxy.root.parts, labels).completed()
+        proxy = run_em(proxy, InMemory(sample), ALIGNING_ITERATIONS, None).parameters
+        return estimators.best_paths(proxy.network(), sample).substates

@@ -1,0 +1,125 @@
+"""The record of a linear dynamic model: its scores, its start, its E-step and its M-step."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from thmm_ext.inference import autograd
+from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.kalman import passes
+from thmm_ext.inference.kalman.system import COVARIANCES, NAMES, Matrices, System
+from thmm_ext.inference.statistics import Statistics
+from thmm_ext.inference.validation import as_batch
+from thmm_ext.models.ldm import start, update
+from thmm_ext.parameters.domains import COVARIANCE, POSITIVE, REAL
+from thmm_ext.parameters.modules import inertia_of
+from thmm_ext.parameters.reader import Reader
+from thmm_ext.parameters.record import Node, Scope
+from thmm_ext.parameters.update import Rule
+from thmm_ext.training.em import Trainable
+from thmm_ext.training.sources import SAMPLE_FRAMES, Source
+
+FLOORS = len(NAMES)  # the slot after the eight parameters: the relative floors of Q, R and P, end to end
+
+
+class LinearParameters(Trainable):
+    @classmethod
+    def read(cls, model: Any, reader: Reader, settings: dict[str, Any]) -> Self:
+        slots, scope = {}, Scope(inertia=inertia_of(model))
+        for name in NAMES:
+            diagonal = settings["covariance_type"] == "diag" and name in COVARIANCES[:2]
+            domain = POSITIVE if diagonal else COVARIANCE if name in COVARIANCES else REAL
+            slots[name] = reader.slot(model, name, scope, domain, inertia=float(name in settings["fixed"]))
+        slots["floors"] = reader.slot(model, "variance_floors", scope, None, optional=True, plain=True)
+        return reader.finish(cls, Node(cls, scope, slots, settings), model.d, reader.get(model, "columns"))
+
+    @property
+    def system(self) -> System:
+        if "system" not in self._derived:
+            assert self.n_features is not None
+            matrices = Matrices(*self.values[:FLOORS])
+            self._derived["system"] = System(matrices, self.root.settings["n_states"], self.n_features)
+        return self._derived["system"]
+
+    @property
+    def fixed(self) -> tuple[str, ...]:
+        return tuple(slot.name for slot in self.slots[:FLOORS] if slot.inertia == 1)
+
+    def _constraints(self) -> update.Constraints:
+        settings, floors, n = self.root.settings, self.values[FLOORS], self.root.settings["n_states"]
+        if absolute := (least := settings["min_variance"]) is not None:
+            floors = np.full(2 * n + self.system.n_features, least) if least else None
+        named = {} if floors is None else dict(zip(COVARIANCES, np.split(floors, [n, -n]), strict=True))
+        diagonal = settings["covariance_type"] == "diag"
+        return update.Constraints(
+            self.fixed, diagonal, settings["stable"], self.root.scope.inertia, named, absolute
+        )
+
+    def _with(self, matrices: Matrices) -> Self:
+        """The record with these values for the parameters that are not fixed, if they are valid."""
+        new = self.replace({i: value for i, value in enumerate(matrices) if self.slots[i].inertia < 1})
+        try:
+            new.system  # noqa: B018
+        except ValueError as error:
+            raise ValueError(
+                f"Training broke down: {error} The data may be too little or too regular for this model: "
+                "use fewer states, or a larger min_variance."
+            ) from None
+        return new
+
+    def start(self, sample: Batch, rng: np.random.Generator) -> Self:
+        given, settings = (
+            {k: v for k, v in zip(NAMES, self.values, strict=False) if v is not None},
+            self.root.settings,
+        )
+        matrices = start.initial_parameters(_unlabelled(sample), settings["n_states"], given, rng)
+        held = update.Constraints(
+            tuple(given), settings["covariance_type"] == "diag", settings["stable"], 0, {}, False
+        )
+        return self.filled(dict(enumerate(update.constrain(matrices, held))))
+
+    def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
+        new = super().started(source, rng).floored(source)
+        return new._with(update.constrain(new.system.parameters, new._constraints()))
+
+    def floored(self, source: Source) -> Self:
+        """The record with floors that are relative to this data."""
+        return self.replace({FLOORS: source.on_sample(self._floors, start.FLOOR_FRAMES)})
+
+    def _floors(self, sample: Batch) -> Float64Array:
+        return start.relative_floors(
+            self.system.parameters, start.describe(as_batch(sample, self.n_features))
+        )
+
+    def score(self, batch: Batch) -> Float64Array:
+        return passes.score(self.system, _unlabelled(batch))
+
+    def tracked(self, tensors: list[torch.Tensor], X: Any, batch: Batch) -> torch.Tensor:
+        return autograd.kalman_scores(self.system, batch, autograd.tracked_frames(X, batch), tensors[:FLOORS])
+
+    def expect(self, batch: Batch, exact: bool = False) -> tuple[Float64Array, Statistics]:
+        return passes.expect(self.system, _unlabelled(batch))
+
+    def maximize(self, statistics: Statistics) -> tuple[Self, float]:
+        return self._with(update.update(self.system.parameters, statistics, self._constraints())), 0.0
+
+    def revise(self, anchor: Self, observed: Sequence[Statistics], rule: Rule) -> Self:
+        return self.maximize(
+            update.revised(anchor.system.parameters, self.system.parameters, observed, rule)
+        )[0]
+
+    def checksum(self) -> int:
+        """The statistics are of residuals, which mean nothing under other values."""
+        return self.system.checksum()
+
+
+def no_priors(priors: Any) -> None:
+    if priors is not None:
+        raise ValueError("priors weigh discrete states, and a LinearDynamicModel has none. Leave them out.")
+
+
+def _unlabelled(batch: Batch) -> Batch:
+    no_priors(batch.priors)
+    return batch

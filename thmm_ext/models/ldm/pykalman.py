@@ -1,0 +1,47 @@
+"""A linear dynamic model's arguments from a pykalman filter, and back."""
+
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.inference.kalman.system import AXES, NAMES, Matrices
+
+
+def arguments_of(kf: Any) -> dict[str, Any]:
+    """What builds the same model. A parameter that `kf` leaves unset takes pykalman's default."""
+    from pykalman import KalmanFilter
+
+    if not isinstance(kf, KalmanFilter):
+        raise ValueError(
+            f"from_pykalman takes a linear pykalman KalmanFilter, not {type(kf).__name__}. "
+            "Transition and observation functions cannot be carried across."
+        )
+    # pykalman does not update its sizes when a parameter is assigned, so they are only the last resort.
+    values = {name: getattr(kf, name) for name in NAMES if getattr(kf, name) is not None}
+    sizes = {"n": kf.n_dim_state, "d": kf.n_dim_obs}
+    for name, value in values.items():
+        sizes.update(zip(AXES[name][::-1], (1, 1, *np.shape(value))[::-1], strict=False))
+    for name, axes in AXES.items():
+        shape = [sizes[axis] for axis in axes]
+        values.setdefault(name, np.eye(*shape) if len(shape) == 2 else np.zeros(shape))
+
+    learned = (
+        NAMES if kf.em_vars is None or (isinstance(kf.em_vars, str) and kf.em_vars == "all") else kf.em_vars
+    )
+    learned = [learned] if isinstance(learned, str) else list(learned)
+    if unknown := [name for name in learned if name not in NAMES]:
+        raise ValueError(f"em_vars names {unknown[0]!r}, which is not a parameter. Those are {list(NAMES)}.")
+    fixed = tuple(name for name in NAMES if name not in learned)
+    return {"n_states": sizes["n"], **values, "fixed": fixed, "random_state": kf.random_state}
+
+
+def kalman_filter(parameters: Matrices, fixed: tuple[str, ...], random_state: Any) -> Any:
+    from pykalman import KalmanFilter
+
+    if isinstance(random_state, np.random.Generator):  # pykalman knows only the older interface
+        random_state = np.random.RandomState(random_state.bit_generator)
+    return KalmanFilter(
+        **{name: value.copy() for name, value in parameters._asdict().items()},
+        em_vars=[name for name in NAMES if name not in fixed],
+        random_state=random_state,
+    )

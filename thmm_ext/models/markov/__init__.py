@@ -1,0 +1,1 @@
+"""What the GMM and the HMM share: a hidden Markov chain over emissions."""

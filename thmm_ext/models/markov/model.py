@@ -1,0 +1,282 @@
+"""The methods that TemporalGMM and TemporalHMM share."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pomegranate.gmm import GeneralMixtureModel
+from pomegranate.hmm import DenseHMM, SparseHMM
+from pomegranate.markov_chain import MarkovChain
+
+from thmm_ext.emissions import stock
+from thmm_ext.inference import arguments
+from thmm_ext.inference.batch import FLOAT64, Batch, PerFrame
+from thmm_ext.inference.hmm import recursions
+from thmm_ext.models.base import SequenceModel
+from thmm_ext.models.markov import estimators, sampling
+from thmm_ext.models.markov.forecasting import Forecast, forecast
+from thmm_ext.models.markov.network import Network
+from thmm_ext.models.markov.streaming import Stream
+from thmm_ext.parameters.modules import members, walk
+from thmm_ext.parameters.probabilities import log
+from thmm_ext.parameters.reader import Reader
+from thmm_ext.parameters.record import Scope
+
+
+def _floors(name: str, value: Any) -> Any:
+    for floor in np.ravel(value).tolist():
+        arguments.amount(name, floor)
+    return value if np.ndim(value) == 0 else np.asarray(value, np.float64)
+
+
+class MarkovModel(SequenceModel):
+    """A hidden Markov chain over emissions.
+
+    Parameters
+    ----------
+    smoothing : pseudo-counts for each entry of a chain of components or symbols, shared out by their overall
+        frequencies. None is 1, or the value of the model that holds this one.
+    min_variance : an absolute floor on variances, one number or one a feature, in place of the relative one.
+    estimator : "baum-welch", "viterbi", "fuzzy-c-means" or "fuzzy-entropy".
+    fuzziness : m > 1 for fuzzy c-means, n > 0 for fuzzy entropy; 1.2 by default.
+    init : accepted as in pomegranate. Training chooses its own start.
+    """
+
+    SETTINGS = SequenceModel.SETTINGS | {
+        "smoothing": arguments.optional(arguments.amount),
+        "min_variance": arguments.optional(_floors),
+        "estimator": arguments.one_of(*estimators.ESTIMATORS),
+        "fuzziness": arguments.optional(arguments.amount),
+        "init": arguments.anything,
+    }
+    PART = "state"  # what one of `distributions` is called
+    distributions: Any
+    typical_variance: Any = None  # set by a classifier, so that a class with scant data is not too sharp
+
+    def __init__(
+        self,
+        *,
+        smoothing: float | None = None,
+        min_variance: Any = None,
+        estimator: str = "baum-welch",
+        fuzziness: float | None = None,
+        init: str = "random",
+        **options: Any,
+    ) -> None:
+        SequenceModel.__init__(self, **options)
+        self._set(
+            smoothing=smoothing,
+            min_variance=min_variance,
+            estimator=estimator,
+            fuzziness=fuzziness,
+            init=init,
+        )
+        self._check_fuzziness()
+        self.d = None
+
+    def _check_fuzziness(self) -> None:
+        if self.fuzziness is not None and self.fuzziness <= (self.estimator == "fuzzy-c-means"):
+            raise ValueError(
+                f"fuzziness must be above 1 for fuzzy c-means and above 0 otherwise, not {self.fuzziness}."
+            )
+
+    # Structure
+
+    def _scope(self, reader: Reader, outer: Scope) -> Scope:
+        """The settings that this model's distributions inherit: its own, or else those of what holds it."""
+        own: dict[str, Any] = {}
+        if (smoothing := reader.get(self, "smoothing")) is not None:
+            own["smoothing"] = arguments.amount("smoothing", smoothing)
+        for name in ("min_variance", "typical_variance"):
+            if (value := reader.get(self, name)) is not None:
+                if np.shape(value) not in ((), (self.d,)) and self.d is not None:
+                    raise ValueError(
+                        f"{name} has shape {np.shape(value)}, but the data has {self.d} features."
+                    )
+                own[name] = tuple(np.ravel(_floors(name, value)).tolist())
+        return outer._replace(**own)
+
+    def _read(self) -> Reader:
+        self._check_fuzziness()
+        self._check_parts(self.distributions or ())
+        return super()._read()
+
+    def _set_distributions(self, distributions: Any) -> None:
+        if not isinstance(distributions, list | tuple | torch.nn.ModuleList) or not len(distributions):
+            raise ValueError("distributions must be a list of at least one distribution.")
+        for k, part in enumerate(own := members(distributions)):
+            if not isinstance(part, torch.nn.Module):
+                raise ValueError(f"{self.PART} {k} is a {type(part).__name__}, not a distribution or module.")
+        self._check_parts(distributions)
+        self.distributions = distributions if own[0] is distributions else torch.nn.ModuleList(own)
+        stock.promote(self)
+
+    def _check_parts(self, distributions: Any) -> None:
+        first = None
+        for k, part in enumerate(members(distributions)):
+            first = first or getattr(part, "d", None)
+            if (d := getattr(part, "d", None)) not in (None, first):
+                raise ValueError(f"{self.PART} {k} has {d} features, but an earlier one has {first}.")
+            for inner in walk(part):
+                if reason := stock.why_unusable(inner):
+                    raise ValueError(f"{self.PART} {k} holds a {type(inner).__name__}, which {reason}.")
+                if is_sequence_model(inner) and not (inner is part and self._may_hold(inner)):
+                    raise ValueError(
+                        f"{self.PART} {k} holds a {type(inner).__name__}, which models whole sequences, not one "
+                        "frame. To mix such models, wrap each in AsRows inside a stock GeneralMixtureModel."
+                    )
+
+    def _may_hold(self, model: Any) -> bool:
+        """Whether this sequence model can be one of `distributions`."""
+        return False
+
+    @property
+    def d(self) -> int | None:
+        """The number of features."""
+        sizes = (getattr(part, "d", None) for part in members(self._modules.get("distributions") or ()))
+        return next(filter(None, sizes), vars(self)["d"])
+
+    @d.setter
+    def d(self, value: int | None) -> None:
+        self.__dict__["d"] = value
+
+    @property
+    def _initialized(self) -> bool:
+        parts = self._modules.get("distributions")
+        return parts is not None and all(map(stock.is_initialized, members(parts)))
+
+    @_initialized.setter
+    def _initialized(self, value: bool) -> None:
+        """It follows from the distributions."""
+
+    @staticmethod
+    def _listed(parts: Any, word: str) -> str:
+        if parts is None:
+            return f"no {word}s"
+        kinds = {_kind(part): None for part in members(parts)}
+        return f"{len(parts)} {word}{'s' * (len(parts) != 1)}: {' / '.join(list(kinds)[:4])}"
+
+    def _status(self) -> str:
+        if not self._initialized:
+            return "not fitted"
+        trained = "" if self.history is None else f", {len(self.history.objective)} iterations"
+        return f"{self.d} feature{'s' * (self.d != 1)}{trained}"
+
+    def freeze(self) -> Self:
+        """Keep the chain and every emission as they are."""
+        stock.set_frozen(self, True)
+        return self
+
+    def unfreeze(self) -> Self:
+        stock.set_frozen(self, False)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self._current()  # which fills in a chain that was not given
+        for part in walk(self):
+            for tensor in part.parameters():
+                tensor.requires_grad_(requires_grad and tensor.is_floating_point())
+        return self
+
+    # Inference
+
+    def _decoding(self, X: Any, priors: Any, components: bool = False) -> tuple[Network, Batch]:
+        parameters, batch = self._inputs(X, priors)
+        return parameters.decoding(batch.priors is not None, components), batch
+
+    def best_path_log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
+        """The log-likelihood of each sequence along its best path alone."""
+        network, batch = self._decoding(X, priors)
+        densities = estimators.path_densities(network, batch)
+        return batch.tensor(recursions.score(network.chain, densities, batch.offsets, best=True))
+
+    def predict_proba(self, X: Any, priors: Any = None, *, components: bool = False) -> PerFrame:
+        """Each frame's posterior over the states, (T, N), or with `components` over their components too,
+        (T, N, K), where a state with fewer than K has zeros."""
+        network, batch = self._decoding(X, priors, components)
+        occupancy = _posterior(network, batch)
+        if not components:
+            return batch.unpack(network.by_state(occupancy))
+        places = np.arange(len(network.states)) - network.firsts[network.states]
+        joint = np.zeros((len(occupancy), len(network.firsts), places.max() + 1), occupancy.dtype)
+        joint[:, network.states, places] = occupancy
+        return batch.unpack(joint)
+
+    def predict_log_proba(self, X: Any, priors: Any = None) -> PerFrame:
+        """The logs of `predict_proba`, in float64."""
+        network, batch = self._decoding(X, priors)
+        return batch.unpack(log(network.by_state(_posterior(network, batch, FLOAT64))))
+
+    def predict(self, X: Any, priors: Any = None) -> PerFrame:
+        """Each frame's most probable state. These need not form a possible path: see `viterbi`."""
+        network, batch = self._decoding(X, priors)
+        return batch.unpack(network.by_state(_posterior(network, batch)).argmax(axis=1))
+
+    def viterbi(self, X: Any, priors: Any = None, *, components: bool = False) -> PerFrame:
+        """The states on the best joint path over states and components with memory, (T,). With `components`,
+        the best path over all components, as (T, 2) pairs of a state and its component."""
+        network, batch = self._decoding(X, priors, components)
+        return batch.unpack(_named(network, estimators.best_paths(network, batch).substates, components))
+
+    def sample_paths(self, X: Any, n: int = 1, random_state: Any = None, priors: Any = None) -> PerFrame:
+        """State paths drawn from each sequence's posterior: (n, T) for each sequence."""
+        network, batch = self._decoding(X, priors)
+        densities = network.densities(batch, FLOAT64)
+        draws, rng = arguments.count("n", n), self._generator(random_state)
+        scores, substates = recursions.sample_paths(network.chain, densities, batch.offsets, draws, rng)
+        network.require_possible(scores, batch)
+        paths = batch.unpack(np.ascontiguousarray(network.states[substates].T))
+        return paths.transpose(1, 2) if isinstance(paths, torch.Tensor) else [path.T for path in paths]
+
+    def forecast(self, X: Any, steps: int = 1, *, draws: int = 10_000, random_state: Any = None) -> Forecast:
+        """The means (sequences, steps, d) and covariances of the frames that follow each sequence, given that
+        it lasts that long; the result's `states` holds their state probabilities. Moments that have no closed
+        form come from `draws` simulations."""
+        sizes = arguments.count("steps", steps), arguments.count("draws", draws, 2)
+        return forecast(*self._inputs(X), *sizes, self._generator(random_state))
+
+    def stream(self) -> Stream:
+        """An object that scores and filters one sequence as its frames arrive."""
+        return Stream(self._record())
+
+    def sample(self, n: int, length: int, random_state: Any = None) -> Any:
+        """n sequences of exactly `length` frames, (n, length, d)."""
+        return self._sample(n, length, self._generator(random_state))[0]
+
+    def _sample(self, n: int, length: int, rng: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+        network = (parameters := self._record()).decoding()
+        substates = sampling.draw_substates(
+            network, arguments.count("n", n), arguments.count("length", length), rng
+        )
+        frames = sampling.draw_frames(
+            network, substates, np.full((n, parameters.order, self.d or 1), np.nan), rng
+        )
+        if parameters.root.has("symbols") and np.array_equal(frames, frames.round()):
+            frames = frames.astype(np.int64)
+        states = network.states[substates]
+        return torch.from_numpy(frames).to(self.device), torch.from_numpy(states).to(self.device)
+
+
+def is_sequence_model(module: Any) -> bool:
+    """Whether this has no density of a single frame. A TemporalGMM that is not temporal has one."""
+    if isinstance(module, GeneralMixtureModel):
+        return isinstance(module, SequenceModel) and module.temporal
+    return isinstance(module, SequenceModel | DenseHMM | SparseHMM | MarkovChain)
+
+
+def _posterior(network: Network, batch: Batch, dtype: np.dtype | None = None) -> np.ndarray:
+    scores, occupancy, _ = recursions.smooth(network.chain, network.densities(batch, dtype), batch.offsets)
+    network.require_possible(scores, batch)
+    return occupancy
+
+
+def _kind(part: Any) -> str:
+    if isinstance(part, GeneralMixtureModel):
+        return f"{'chain' if getattr(part, 'temporal', False) else 'mixture'} of {part.k}"
+    name = "Normal" if isinstance(part, torch.nn.ModuleList) else type(part).__name__
+    return f"{part.covariance_type} {name}" if hasattr(part, "covariance_type") else name
+
+
+def _named(network: Network, substates: np.ndarray, components: bool) -> np.ndarray:
+    states = substates if len(network.firsts) == len(network.states) else network.states[substates]
+    return np.column_stack([states, substates - network.firsts[states]]) if components else states

@@ -1,0 +1,180 @@
+"""The record of a hidden Markov chain over emissions: its scores, its E-step and its M-step."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+
+import thmm_ext.emissions.families  # noqa: F401  # which registers them
+from thmm_ext.emissions.emission_set import Mixtures
+from thmm_ext.emissions.window import Window
+from thmm_ext.inference import autograd
+from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.hmm import recursions
+from thmm_ext.inference.statistics import Statistics
+from thmm_ext.inference.updates import STARVED
+from thmm_ext.models.markov import estimators
+from thmm_ext.models.markov.network import Network
+from thmm_ext.parameters import modules
+from thmm_ext.parameters.probabilities import log
+from thmm_ext.parameters.record import Node
+from thmm_ext.parameters.update import Rule, Update
+from thmm_ext.training.em import Trainable
+from thmm_ext.training.fuzzy import FUZZY_RULES
+from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Source, largest_values
+
+VARIANTS = ("states", "labelled", "components", "mixture")
+
+
+class MarkovParameters(Trainable):
+    """The root's parts are the states. One record gives several networks, by what a call needs:
+
+    "states"      the fastest: a mixture with no memory is one substate, and a shared codebook is evaluated once
+    "labelled"    as that, but with a density for each substate, to which a state's prior can be added
+    "components"  a substate for every component of every state
+    "mixture"     a TemporalGMM's components without their chain
+    """
+
+    PART: ClassVar[str] = "state"  # what errors call one of `distributions`
+    largest: Any = None  # each feature's largest symbol, while starting
+
+    def _network(self, variant: str) -> Network:
+        raise NotImplementedError
+
+    def _variant(self, labelled: bool, estimator: str | None = None) -> str:
+        """The network that scores a batch or, under an estimator, trains on it."""
+        raise NotImplementedError
+
+    def decoding(self, labelled: bool = False, components: bool = False) -> Network:
+        """The network whose states are those that the user sees."""
+        raise NotImplementedError
+
+    def network(self, variant: str = "states") -> Network:
+        return self._derived.get(variant) or self.derived(variant, lambda: self._network(variant))
+
+    @property
+    def n_states(self) -> int:
+        return sum(part.size for part in self.root.parts)
+
+    @property
+    def order(self) -> int:
+        """The most earlier frames that any emission depends on."""
+        return max(node.settings.get("order", 0) for node in self.root.walk())
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.root.parts) and super().ready
+
+    def completed(self) -> Self:
+        """A mixture's weights are equal by default, and each row of its chain is its weights."""
+        defaults: dict[int, Any] = {}
+        for node in self.root.walk():
+            if issubclass(node.kind, Mixtures) and not self.lacks(node):
+                k, priors = sum(part.size for part in node.parts), self.value(node, "priors")
+                defaults[node.slots["priors"]] = priors = np.full(k, 1 / k) if priors is None else priors
+                if node.settings.get("temporal") and any(self.values[i] is None for i in node.slots.values()):
+                    logs = log(priors)
+                    defaults |= {node.slots["starts"]: logs, node.slots["edges"]: np.tile(logs, (k, 1))}
+        return self.filled(defaults)
+
+    def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
+        """Training starts from a sample, but the emissions must allow every frame that follows."""
+        if self.ready:
+            return super().started(source, rng)
+        if not self.root.parts:
+            raise ValueError(
+                "This TemporalHMM has no states. Give it distributions, or call add_distributions."
+            )
+        if isinstance(source, InMemory) and self.root.has("bounded"):
+            frames = len(source.batch.frames)
+        unsized = any(
+            "alphabet" in node.slots and self.value(node, "alphabet") is None for node in self.root.walk()
+        )
+        return Trainable.started(
+            self.replace(largest=largest_values(source)) if unsized else self, source, rng, frames
+        )
+
+    def score(self, batch: Batch) -> Float64Array:
+        network = self.network(self._variant(batch.priors is not None))
+        return recursions.score(network.chain, network.densities(batch), batch.offsets)
+
+    def tracked(self, tensors: list[torch.Tensor], X: Any, batch: Batch) -> torch.Tensor:
+        network = self.network(self._variant(batch.priors is not None))
+        window = Window.of(autograd.tracked_frames(X, batch), batch.positions(), self.order)
+        return tracked_scores(network, tensors, network.emissions.tracked(tensors, window), batch)
+
+    def expect(self, batch: Batch, exact: bool = False, given: Any = None) -> tuple[Float64Array, Statistics]:
+        """`given` is (frames, states) log densities, to use in place of the emissions'."""
+        settings = self.root.settings
+        estimator = "baum-welch" if exact else settings["estimator"]
+        variant = self._variant(batch.priors is not None or estimator in FUZZY_RULES, estimator)
+        scores, statistics = estimators.expect(
+            self.network(variant), batch, estimator, settings["fuzziness"], given
+        )
+        return scores, Statistics({variant: statistics})
+
+    def _parts(self, statistics: Statistics) -> tuple[Network, Statistics]:
+        variants = [name for name in statistics if name in VARIANTS]
+        if len(variants) > 1:
+            raise ValueError(
+                "This model cannot pool batches with and without priors. Give uniform priors instead."
+            )
+        return self.network(variants[0]), statistics[variants[0]]
+
+    def absorb(self, statistics: Statistics) -> Statistics:
+        if self.modules and self.root.has("trained"):
+            (network, sums), held = self._parts(statistics), statistics.get("modules") or self.copies()
+            if "emissions" in sums:
+                sums["emissions"], statistics["modules"] = (
+                    network.emissions.absorb(sums["emissions"], held),
+                    held,
+                )
+        return statistics
+
+    def _collected(self, statistics: Statistics, smoothed: bool = True) -> Update:
+        (network, sums), update = (
+            self._parts(statistics),
+            Update(self, statistics.get("modules"), smoothed=smoothed),
+        )
+        network.emissions.collect(sums["emissions"], update)
+        network.transitions.collect(sums, update)
+        return update
+
+    def maximize(self, statistics: Statistics) -> tuple[Self, float]:
+        update = self._collected(statistics)
+        return update.finish(), update.log_prior
+
+    def revise(self, anchor: Self, observed: Sequence[Statistics], rule: Rule) -> Self:
+        update, *others = (self._collected(statistics, smoothed=False) for statistics in observed)
+        update.apply(rule, anchor, others)
+        return update.finish()
+
+    def notes(self, statistics: Statistics) -> list[str]:
+        network, sums = self._parts(statistics)
+        arrived = sums["starts"] + sums["entry"] + sums["within"].sum(axis=1)
+        occupancy = np.bincount(network.states, arrived[network.chain.live])
+        named = ", ".join(f"{self.PART} {k}" for k in np.flatnonzero(occupancy <= STARVED * occupancy.sum()))
+        return [f"No frame belongs to {named}, so the parameters there stay as they were."] if named else []
+
+    def checksum(self) -> int:
+        """Statistics carry their own centres, so only the structure matters, and the modules that they copy."""
+        if "outline" not in self._derived:
+            self._derived["outline"] = zlib.crc32(repr(self._outline(self.root)).encode())
+        return self._derived["outline"] + sum(map(modules.checksum, self.modules))
+
+    def _outline(self, node: Node) -> list[Any]:
+        parts = [entry for part in node.parts for entry in self._outline(part)]
+        names = sorted(name for name in node.slots if name in getattr(node.kind, "PARAMETERS", ()))
+        return [(names, node.settings.get("temporal"), parts)] * node.size
+
+
+def tracked_scores(
+    network: Network, tensors: list[torch.Tensor], logs: torch.Tensor, batch: Batch
+) -> torch.Tensor:
+    """Each sequence's log-likelihood in torch, from (frames, columns) log densities."""
+    if batch.priors is not None:
+        logs = logs + torch.from_numpy(log(batch.priors)[:, network.states])
+    tables = network.transitions.tables(tensors, network.chain)
+    return autograd.chain_scores(network.chain, batch, logs, tables, network.transitions.gradients)

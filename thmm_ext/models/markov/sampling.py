@@ -1,0 +1,68 @@
+"""Drawing sequences from a chain model."""
+
+import numpy as np
+
+from thmm_ext.emissions.emission_set import draw_each
+from thmm_ext.inference.batch import Float64Array, IndexArray
+from thmm_ext.inference.chunks import require_memory
+from thmm_ext.inference.hmm import recursions
+from thmm_ext.inference.hmm.chain import Chain
+from thmm_ext.inference.hsmm.chain import SemiMarkovChain
+from thmm_ext.models.markov.network import Network
+
+LONGEST = 10_000_000
+
+
+def draw_substates(network: Network, n: int, length: int, rng: np.random.Generator) -> IndexArray:
+    """(n, length): paths of the chain, given that they finish legally."""
+    offsets = np.array([0, length], np.int64)
+    scores, substates = recursions.sample_paths(
+        network.chain, network.zero_log_emissions(length), offsets, n, rng
+    )
+    if not scores[0] > -np.inf:
+        raise ValueError(f"No path of {length} frames through these edges reaches an end state.")
+    return substates
+
+
+def draw_frames(
+    network: Network, substates: IndexArray, past: Float64Array, rng: np.random.Generator
+) -> Float64Array:
+    """(n, length, d): frames along paths. `past` is (n, order, d), latest first, or NaN."""
+    columns = network.chain.split(substates)[1] if network.chain.one_codebook else substates
+    n, length = substates.shape
+    require_memory(16 * n * length * past.shape[2], "The samples")
+    if not past.shape[1]:
+        return draw_each(network.emissions, columns.reshape(-1), None, rng).reshape(n, length, -1)
+    # Time runs backwards here, so that each frame's past is the slice that follows it.
+    frames = np.concatenate([np.empty((n, length, past.shape[2])), past], axis=1)
+    for t, place in enumerate(range(length - 1, -1, -1)):
+        earlier = frames[:, place + 1 : place + 1 + past.shape[1]]
+        frames[:, place] = draw_each(network.emissions, columns[:, t], earlier, rng)
+    return np.ascontiguousarray(frames[:, :length][:, ::-1])
+
+
+def draw_lengths(chain: Chain, n: int, rng: np.random.Generator) -> IndexArray:
+    """How long each of n walks through a chain of states lasts before it ends."""
+    starts, ends = np.exp(chain.starts.ravel()), np.exp(chain.ends.ravel())
+    if isinstance(chain, SemiMarkovChain):
+        edges, stops = np.exp(chain.switch), np.exp(chain.hazards[:, :, 0])
+    else:
+        edges, stops = np.exp(chain.within[0]), np.ones((len(starts), 1))
+    bounds = np.cumsum(np.column_stack([edges, ends]), axis=1)
+    reached, can_end = starts > 0, (ends > 0) & stops.any(axis=1)
+    for _ in starts:
+        reached, can_end = reached | (reached @ (edges > 0)), can_end | ((edges > 0) @ can_end)
+    if len(trapped := np.flatnonzero(reached & ~can_end)):
+        raise ValueError(f"State {trapped[0]} never reaches an end, so sample needs a length.")
+    lengths, alive, ages = np.zeros(n, np.int64), np.arange(n), np.zeros(n, np.int64)
+    states = rng.choice(len(starts), n, p=starts / starts.sum())
+    for _ in range(LONGEST):
+        lengths[alive] += 1
+        following = (bounds[states] <= rng.random((len(alive), 1)) * bounds[states, -1:]).sum(axis=1)
+        stays = stops.min() < 1 and rng.random(len(alive)) >= stops[states, ages]
+        states, ages = np.where(stays, states, following), np.minimum((ages + 1) * stays, stops.shape[1] - 1)
+        going = states < len(starts)
+        alive, states, ages = alive[going], states[going], ages[going]
+        if not len(alive):
+            return lengths
+    raise ValueError(f"A sequence had not ended after {LONGEST:,} frames. Give sample a length.")

@@ -1,0 +1,58 @@
+"""Choosing the frames that each state of a chain model starts from."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from thmm_ext.emissions.emission_set import emission_set
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.inference.batch import FLOAT64, Batch, IndexArray
+from thmm_ext.models.markov.parameters import MarkovParameters
+from thmm_ext.training.clustering import cluster, windows_of
+from thmm_ext.training.em import Record, run_em
+from thmm_ext.training.initialization import Starter
+from thmm_ext.training.sources import InMemory
+
+TRIAL_FRAMES, TRIAL_ITERATIONS = 10_000, 6
+
+
+def guesses(parameters: MarkovParameters, starter: Starter, by_window: bool) -> Iterator[IndexArray]:
+    """Labels for the frames: clusters of the frames themselves, and perhaps of their neighbourhoods."""
+    batch, n, rng = starter.batch, parameters.n_states, starter.rng
+    if batch.priors is not None and batch.priors.shape[1] == n:
+        known = np.where(batch.priors.max(axis=1) > max(0.5, 1.5 / n), batch.priors.argmax(axis=1), -1)
+        if len(np.unique(known[known >= 0])) == n:
+            yield known
+            return
+    else:
+        known = np.full(len(batch.frames), -1)
+    symbols = parameters.root.has("symbols")
+    for windows in [True, True] if symbols else [False, True] if by_window and n > 1 else [False]:
+        labels = cluster(windows_of(batch, symbols, rng) if windows else starter.points, n, rng)
+        yield np.where(known >= 0, known, _matched(parameters, batch, labels, known)[labels])
+
+
+def _matched(parameters: MarkovParameters, batch: Batch, labels: IndexArray, known: IndexArray) -> IndexArray:
+    """A state for each cluster: one that is labelled there, or that has parameters which suit it."""
+    n = parameters.n_states
+    fit = np.zeros((n, n))
+    np.add.at(fit, (labels[known >= 0], known[known >= 0]), 1.0)
+    for k, part in enumerate(parameters.root.parts):
+        if part.size == 1 and not part.settings.get("temporal") and not parameters.lacks(part):
+            group = emission_set([part], [f"{parameters.PART} {k}"], parameters)
+            scores = np.maximum(group.evaluate(Frames.of(batch), FLOAT64, 0)[:, 0], -1e12)
+            means = np.bincount(labels, scores, n) / np.maximum(np.bincount(labels, None, n), 1)
+            fit[:, k] += np.exp(means - means.max())
+    return linear_sum_assignment(fit, maximize=True)[1] if fit.any() else np.arange(n)
+
+
+def best_start(batch: Batch, candidates: list[IndexArray], start: Callable[[IndexArray], Record]) -> Record:
+    """Start from each set of labels, and keep the start that a few iterations on a little data favour."""
+    if len(candidates) == 1:
+        return start(candidates[0])
+    trial = InMemory(InMemory(batch).sample(TRIAL_FRAMES))
+    return max(
+        map(start, candidates),
+        key=lambda one: run_em(one, trial, TRIAL_ITERATIONS, None).history.objective[-1],
+    )

@@ -1,0 +1,44 @@
+"""Scoring and filtering one sequence whose frames arrive in pieces."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from thmm_ext.inference.batch import FLOAT64
+from thmm_ext.inference.hmm.recursions import Filter
+from thmm_ext.inference.validation import as_batch
+from thmm_ext.models.markov.parameters import MarkovParameters
+
+
+class Stream:
+    """The forward pass so far, in constant memory, under the parameters that the model had at the start."""
+
+    def __init__(self, parameters: MarkovParameters) -> None:
+        self._network, self._order = parameters.detached().decoding(), parameters.order
+        self._n_features, self._columns = parameters.n_features, parameters.columns
+        self._filter = Filter(self._network.chain)
+        self._before: Any = None
+
+    def update(self, frames: Any) -> torch.Tensor:
+        """Take the next (T, d) frames, and return each one's state probabilities given those so far."""
+        batch = as_batch([frames], self._n_features, columns=self._columns)
+        batch.before = self._before
+        logs, after = self._filter.advance(self._network.densities(batch, FLOAT64), len(batch.frames))
+        if not after.scale > -np.inf or not (top := logs.max(axis=1, keepdims=True)).min() > -np.inf:
+            frame = self._filter.frames + int(np.argmin(logs.max(axis=1) > -np.inf))
+            raise ValueError(
+                f"frame {frame} has probability 0 after those before it. The stream is unchanged."
+            )
+        if self._order:
+            latest = batch.frames[None, : -self._order - 1 : -1].astype(np.float64)
+            joined = latest if self._before is None else np.concatenate([latest, self._before], axis=1)
+            self._before = joined[:, : self._order]
+        self._filter, self._columns = after, batch.columns or self._columns
+        weights = self._network.by_state(np.exp(logs - top))
+        return batch.tensor(weights / weights.sum(axis=1, keepdims=True))
+
+    @property
+    def log_probability(self) -> float:
+        """What the model's `log_probability` gives for all the frames so far."""
+        return float(self._filter.log_probability)

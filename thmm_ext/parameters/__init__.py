@@ -1,0 +1,1 @@
+"""The record of a model's parameters: reading it, updating it, and writing it back."""

@@ -1,0 +1,174 @@
+"""A model's parameters as one immutable record of plain arrays, which is all that inference and training see."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from thmm_ext.parameters.domains import Domain
+from thmm_ext.parameters.modules import copied
+from thmm_ext.parameters.probabilities import check_sums
+
+DEFAULT_SMOOTHING = 1.0
+
+
+class Slot(NamedTuple):
+    """One array of the record. Tied parameters share a slot."""
+
+    name: str
+    path: str  # where the model first holds it, as in "distributions.0.means"
+    domain: Domain | None  # None for one that is not estimated, such as a Student's t's degrees of freedom
+    inertia: float  # λ in θ ← λ θ_old + (1 − λ) θ_new; 1 if frozen
+    optimized: bool  # whether it requires a gradient, so that its rows need not sum to 1
+    optional: bool  # whether it has a default, or is not needed, while its value is None
+    rest: int | None  # the slot that holds what each row leaves of 1, as `ends` does for `edges`
+
+
+class Scope(NamedTuple):
+    """Where a part lies in its model, and the settings that it inherits there."""
+
+    path: str = ""  # empty, or ending in a dot
+    smoothing: float = DEFAULT_SMOOTHING
+    inertia: float = 0.0
+    min_variance: tuple[float, ...] | None = None  # one for all features, or one each
+    typical_variance: tuple[float, ...] | None = None
+    one_feature: bool = False  # whether it is inside IndependentComponents
+
+    def inside(self, name: Any, **changes: Any) -> "Scope":
+        return self._replace(path=f"{self.path}{name}.", **changes)
+
+
+class Node(NamedTuple):
+    """A model or a distribution, without its values. A distribution that is used twice is one node."""
+
+    kind: Any  # the class that evaluates it
+    scope: Scope
+    slots: dict[str, int]
+    settings: dict[str, Any]
+    parts: tuple["Node", ...] = ()
+    size: int = 1  # how many distributions it stands for; its values then have that many rows
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for part in self.parts:
+            yield from part.walk()
+
+    def has(self, setting: str) -> bool:
+        """Whether this or any part has the setting, and it is true."""
+        return any(node.settings.get(setting) for node in self.walk())
+
+
+@dataclass(eq=False, repr=False)
+class Parameters:
+    """Never changed: `replace` gives another. What is derived from one is cached on it."""
+
+    root: Node
+    slots: tuple[Slot, ...]
+    values: tuple[Any, ...]  # float64 arrays, or None where the model has no value yet
+    modules: tuple[Any, ...] = ()  # emissions that keep their own state; only copies of them are trained
+    n_features: int | None = None
+    columns: tuple[str, ...] | None = None
+    conflict: str | None = None  # a tie that EM cannot honour
+    _derived: dict[Any, Any] = field(default_factory=dict)
+    _prototypes: dict[Any, Any] = field(default_factory=dict)  # shared by records that differ only in values
+
+    def replace(self, values: Mapping[int, Any] | None = None, **fields: Any) -> Self:
+        """A record with new values in these slots, and with these fields."""
+        new, twin = list(self.values), object.__new__(type(self))
+        for slot, value in (values or {}).items():
+            new[slot] = value
+            if value is not None:
+                value.setflags(write=False)
+        twin.__dict__.update(self.__dict__, values=tuple(new), _derived={}, **fields)
+        if fields.keys() - {"modules"}:
+            twin._prototypes = {}
+        return twin
+
+    def filled(self, values: Mapping[int, Any]) -> Self:
+        """The record with these values in the slots that have none."""
+        missing = {
+            slot: np.array(value, np.float64) for slot, value in values.items() if self.values[slot] is None
+        }
+        return (
+            self.replace(missing, root=self.root) if missing else self
+        )  # a field, for they bring new shapes
+
+    def with_inertia(self, inertia: Callable[[int, Slot], float]) -> Self:
+        """A record in which each slot has the inertia that this gives for its number and itself."""
+        return self.replace(slots=tuple(s._replace(inertia=inertia(i, s)) for i, s in enumerate(self.slots)))
+
+    def detached(self) -> Self:
+        """A record that shares nothing with the model."""
+        return self.replace(modules=copied(self.modules)) if self.modules else self
+
+    def derived(self, key: Any, build: Callable[[], Any]) -> Any:
+        """What `build` gives. It runs once for a layout of slots; other values get that result's `at(self)`."""
+        if (found := self._derived.get(key)) is None:
+            prototype = self._prototypes.get(key)
+            found = self._derived[key] = build() if prototype is None else prototype.at(self)
+            self._prototypes[key] = found
+        return found
+
+    def value(self, node: Node, name: str) -> Any:
+        return self.values[node.slots[name]]
+
+    def features_of(self, node: Node) -> int | None:
+        return 1 if node.scope.one_feature else self.n_features
+
+    def lacks(self, node: Node) -> bool:
+        """Whether the node, or a part of it, has a parameter that only data can supply."""
+        if "module" in node.settings:
+            module = self.modules[node.settings["module"]]
+            return not getattr(module, "has_parameters", getattr(module, "_initialized", True))
+        missing = any(self.values[i] is None and not self.slots[i].optional for i in node.slots.values())
+        return missing or any(map(self.lacks, node.parts))
+
+    def check_rows(
+        self, slot: int, name: str, shape: tuple[int, ...], logs: bool = True, sums: bool = True
+    ) -> None:
+        """Raise an error unless a slot holds rows of probabilities, or under an optimiser of any weights."""
+        if (value := self.values[slot]).shape != shape:
+            raise ValueError(f"{name} has shape {value.shape}, but must have shape {shape}.")
+        if not ((value < np.inf) & (logs or value >= 0)).all():
+            raise ValueError(f"{name} holds {'NaN or +inf' if logs else 'NaN, inf or a negative number'}.")
+        if sums and not self.slots[slot].optimized:
+            rest = self.slots[slot].rest
+            ends = None if rest is None or self.values[rest] is None else np.exp(self.values[rest])
+            check_sums(name, np.exp(value) if logs else value, ends)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_derived": {}, "_prototypes": {}}
+
+    # The free parameters as one vector
+
+    def to_vector(self) -> np.ndarray:
+        """The parameters that training may change, each once, as unconstrained numbers.
+
+        Zeros among probabilities are structure, not parameters. `modules` are left out.
+        """
+        return np.concatenate([np.empty(0), *(domain.free(value) for _, domain, value in self._free())])
+
+    def from_vector(self, vector: np.ndarray) -> Self:
+        """The record whose `to_vector` this is. Any finite numbers give valid parameters."""
+        if np.shape(vector) != (self.n_free,):
+            raise ValueError(f"The vector has shape {np.shape(vector)}, but needs {self.n_free} numbers.")
+        values, first = dict[int, Any](), 0
+        for slots, domain, old in self._free():
+            new = domain.bound(vector[first : (first := first + domain.size(old))], old)
+            parts = [new] if len(slots) == 1 else [new[:, :-1], new[:, -1]]
+            values.update(zip(slots, map(np.array, parts), strict=True))
+        return self.replace(values)
+
+    @property
+    def n_free(self) -> int:
+        return sum(domain.size(value) for _, domain, value in self._free())
+
+    def _free(self) -> Iterator[tuple[tuple[int, ...], Domain, np.ndarray]]:
+        for i, (slot, value) in enumerate(zip(self.slots, self.values, strict=True)):
+            if slot.domain is None or slot.inertia == 1 or value is None:
+                continue
+            if slot.rest is None or self.values[slot.rest] is None or self.slots[slot.rest].inertia == 1:
+                yield (i,), slot.domain, value
+            else:
+                yield (i, slot.rest), slot.domain, np.column_stack([value, self.values[slot.rest]])
