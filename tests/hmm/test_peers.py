@@ -54,7 +54,8 @@ def gmm(rng, k):
 STATES = {
     "mixtures": lambda rng: [gmm(rng, k) for k in (20, 3, 17, 1)],
     "poisson": lambda rng: [dist.Poisson(rng.uniform(1, 4, 3)) for _ in range(4)],
-    "gamma": lambda rng: [dist.Gamma(rng.uniform(1, 4, 3), rng.uniform(1, 2, 3)) for _ in range(4)],
+    # With its default tol, pomegranate can stop before its first Newton step.
+    "gamma": lambda rng: [dist.Gamma(rng.uniform(1, 4, 3), rng.uniform(1, 2, 3), tol=0) for _ in range(4)],
     "lognormal": lambda rng: [dist.LogNormal(rng.normal(size=3), np.eye(3)) for _ in range(4)],
     "categorical": lambda rng: [dist.Categorical(rows(rng, 3, 6), pseudocount=0.5) for _ in range(4)],
 }

@@ -161,8 +161,15 @@ KINDS = {
     "context-segment-classifier": in_context,
     "threshold-classifier": verifier,
 }
-# A fit from scratch of these depends on a random start or on Newton's tolerance, which may change.
-UNSTABLE_START = ("mixed-hmm", "neural-hmm", "pending-families", "own-classes")
+# A clone of these trains to another result than in the release: its random start differs, or it keeps an edit.
+UNSTABLE_START = (
+    "mixed-hmm",
+    "neural-hmm",
+    "pending-families",
+    "own-classes",
+    "pending-hmm",
+    "edge-by-edge-hmm",
+)
 
 
 def scores(kind, model):

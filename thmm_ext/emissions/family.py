@@ -1,7 +1,9 @@
 """The base class of a family of distributions: their parameters stacked, with their inertia and ties."""
 
+import math
 from collections.abc import Hashable, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
@@ -64,6 +66,7 @@ class Family(Group):
         super().__init__(nodes, names, parameters)
         self.d = parameters.features_of(nodes[0]) or 1
         self.sizes = [node.size for node in nodes]
+        self.firsts = list(accumulate(self.sizes[:-1], initial=0))  # each node's first column
         self.slots = {name: [node.slots[name] for node in nodes] for name in self.PARAMETERS}
         self._shapes = {name: (self.n_columns, *self.shape(name, parameters)) for name in self.PARAMETERS}
         self._records = parameters.slots
@@ -78,8 +81,8 @@ class Family(Group):
     def _needs_spreading(self, name: str, parameters: Parameters) -> bool:
         """Whether some member gives one number for all features."""
         shape, spread = self._shapes[name][1:], False
-        for node, first in zip(self.nodes, np.cumsum([0, *self.sizes]), strict=False):
-            if (value := parameters.value(node, name)).size != node.size * np.prod(shape):
+        for node, first in zip(self.nodes, self.firsts, strict=True):
+            if (value := parameters.value(node, name)).size != node.size * math.prod(shape):
                 if value.size != 1 or len(shape) > 1:
                     raise ValueError(
                         f"{self.names[first]} has {name} of shape {value.shape}, but needs {shape}."
@@ -104,7 +107,7 @@ class Family(Group):
 
     def by_column(self, values: Any) -> np.ndarray:
         """A value for each node as one for each column."""
-        return np.repeat(values, self.sizes, axis=0)
+        return np.array(values).repeat(self.sizes, axis=0)
 
     def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
         """(frames, columns) in torch, from the stacked parameters as tensors."""
@@ -139,10 +142,13 @@ class Family(Group):
     @cached_property
     def ties(self) -> dict[str, IndexArray]:
         """(columns,) for each parameter: the first column that has the same one."""
-        ties, starts = {}, np.cumsum([0, *self.sizes])[:-1]
+        ties = {}
         for name, slots in self.slots.items():
-            _, firsts, which = np.unique(slots, return_index=True, return_inverse=True)
-            ties[name] = np.arange(self.n_columns) + self.by_column(starts[firsts[which]] - starts)
+            firsts: dict[int, int] = {}
+            back = [
+                firsts.setdefault(slot, first) - first for slot, first in zip(slots, self.firsts, strict=True)
+            ]
+            ties[name] = np.arange(self.n_columns) + self.by_column(back)
         return ties
 
     def is_tied(self, name: str) -> np.ndarray:
@@ -151,6 +157,8 @@ class Family(Group):
     def pooled(self, name: str, values: Float64Array, how: Any = np.add) -> np.ndarray:
         """Each column's values, joined with those of the columns that share its parameter."""
         ties, total = self.ties[name], np.array(values)
+        if len(set(self.slots[name])) == len(self.nodes):
+            return total
         later = np.flatnonzero(ties != np.arange(len(ties)))
         how.at(total, ties[later], values[later])
         return total[ties]
@@ -164,15 +172,13 @@ class Family(Group):
     def assign(self, update: Update, name: str, new: Float64Array) -> None:
         for slot, rows in self._trained[name]:
             old = update.old.values[slot]
-            update.assign(slot, (new[rows, 0] if old.size == 1 else new[rows]).reshape(old.shape))
+            own = new[rows, 0] if old.size == 1 else new[rows]
+            update.assign(slot, own if own.shape == old.shape else own.reshape(old.shape))
 
     @cached_property
     def _trained(self) -> dict[str, list[tuple[int, slice]]]:
         """For each parameter, its slots that are not frozen, each once, and their rows."""
-        rows = [
-            slice(end - size, end)
-            for end, size in zip(np.cumsum(self.sizes).tolist(), self.sizes, strict=True)
-        ]
+        rows = [slice(first, first + size) for first, size in zip(self.firsts, self.sizes, strict=True)]
         return {
             name: [
                 pair

@@ -89,7 +89,7 @@ class Group:
     def at(self, parameters: Parameters) -> Self:
         """The same emissions at other values."""
         twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
+        twin.__dict__ = self.__dict__.copy()
         twin.load(parameters)
         return twin
 

@@ -17,6 +17,9 @@ def reestimate(old: Float64Array, counts: Float64Array, *options: Any) -> tuple[
     """New rows of probabilities along the last axis, and the log prior of the old ones. See `updates.pyx`."""
     if old.ndim == 2:
         return _compiled.reestimate(old, counts, *options)
+    if old.ndim == 1:
+        new, log_prior = _compiled.reestimate(old[None], counts[None], *options)
+        return new[0], log_prior
     new, log_prior = _compiled.reestimate(
         old.reshape(-1, n := old.shape[-1]), counts.reshape(-1, n), *options
     )

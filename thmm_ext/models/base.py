@@ -212,13 +212,13 @@ class SequenceModel(Distribution):
         """Add the E-step's statistics of `X` to those held, and return each sequence's log-likelihood."""
         return self._summarize(X, sample_weight, priors)
 
-    def _summarize(self, X: Any, sample_weight: Any, priors: Any, **options: Any) -> torch.Tensor:
+    def _summarize(self, X: Any, sample_weight: Any, priors: Any, *options: Any) -> torch.Tensor:
         parameters = (reader := self._current()).parameters
         batch = as_batch(X, parameters.n_features, sample_weight, priors, self.columns)
         if fresh := reader is not self.__dict__.get("_cache"):
             parameters = parameters.started(InMemory(batch), self._generator())
         held = self._held(parameters)
-        scores, statistics = parameters.scored(batch, **options)
+        scores, statistics = parameters.scored(batch, *options)
         statistics = parameters.absorb(held + statistics)
         if fresh:
             self._write(reader, parameters)
@@ -229,7 +229,10 @@ class SequenceModel(Distribution):
     def from_summaries(self) -> None:
         """Update the parameters from the statistics held, and forget those."""
         if self._summaries.get("frames", 0) > 0:
-            held = self._held(parameters := self._require(reader := self._read()))
+            reader, known = self._read(), self.__dict__.get("_cache")
+            if known is not None and known.is_current() and known.parameters.trains_as(reader.parameters):
+                reader = known  # it has its network built
+            held = self._held(parameters := self._require(reader))
             trained = parameters.maximize(held)[0]
             _warn(parameters.notes(held))
             self._write(reader, trained)

@@ -56,8 +56,9 @@ class Reader:
     def get(self, module: Any, name: str, default: Any = None) -> Any:
         """An attribute, which is then watched."""
         own = vars(module)
-        holders = (own, own["_parameters"], own["_buffers"], own.get("_modules", own))
-        holder = next((holder for holder in holders if name in holder), own)
+        for holder in (own, own["_parameters"], own["_buffers"], own.get("_modules", own), own):
+            if name in holder:
+                break
         self._dicts.append(holder)
         self._names.append(name)
         self._found.append(found := holder.get(name, _ABSENT))

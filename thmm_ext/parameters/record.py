@@ -76,13 +76,14 @@ class Parameters:
     def replace(self, values: Mapping[int, Any] | None = None, **fields: Any) -> Self:
         """A record with new values in these slots, and with these fields."""
         new, twin = list(self.values), object.__new__(type(self))
-        for slot, value in (values or {}).items():
+        for slot, value in values.items() if values else ():
             new[slot] = value
             if value is not None:
-                value.setflags(write=False)
-        twin.__dict__.update(self.__dict__, values=tuple(new), _derived={}, **fields)
-        if fields.keys() - {"modules"}:
-            twin._prototypes = {}
+                value.setflags(False)  # not writeable
+        twin.__dict__ = own = self.__dict__ | fields
+        own["values"], own["_derived"] = tuple(new), {}
+        if fields and fields.keys() != {"modules"}:
+            own["_prototypes"] = {}
         return twin
 
     def filled(self, values: Mapping[int, Any]) -> Self:
@@ -109,6 +110,11 @@ class Parameters:
             found = self._derived[key] = build() if prototype is None else prototype.at(self)
             self._prototypes[key] = found
         return found
+
+    def trains_as(self, other: "Parameters") -> bool:
+        """Whether a record of the same model and values also has the same inertia and floors."""
+        scopes = [[node.scope for node in record.root.walk()] for record in (self, other)]
+        return not self.modules and self.slots == other.slots and scopes[0] == scopes[1]
 
     def value(self, node: Node, name: str) -> Any:
         return self.values[node.slots[name]]

@@ -105,16 +105,18 @@ class Trainable(Parameters):
         new = self.replace(n_features=sample.n_features, columns=sample.columns).start(sample, rng)
         return new, rng.bit_generator.state
 
-    def scored(self, batch: Batch, **options: Any) -> tuple[Float64Array, Statistics]:
+    def scored(self, batch: Batch, *options: Any) -> tuple[Float64Array, Statistics]:
         """`expect`, with "log_likelihood" and "frames" among the sums."""
-        scores, statistics = self.expect(as_batch(batch, self.n_features), **options)
-        weights = batch.weights
-        total = scores.sum() if weights is None else (scores[weights > 0] * weights[weights > 0]).sum()
-        statistics.update(log_likelihood=float(total), frames=batch.weighted_frames)
+        scores, statistics = self.expect(as_batch(batch, self.n_features), *options)
+        terms = (
+            scores if batch.weights is None else scores[batch.weights > 0] * batch.weights[batch.weights > 0]
+        )
+        statistics["log_likelihood"] = terms.item() if len(terms) == 1 else float(terms.sum())
+        statistics["frames"] = batch.weighted_frames
         return scores, statistics
 
     def statistics(self, batch: Batch, exact: bool = False) -> Statistics:
-        return self.scored(batch, exact=exact)[1]
+        return self.scored(batch, exact)[1]
 
     def copies(self) -> tuple[Any, ...]:
         """Of `modules`, with no sums left in them from before."""

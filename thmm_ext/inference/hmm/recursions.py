@@ -7,6 +7,7 @@ The chain supplies the kernel, so these functions also serve one with explicit d
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,7 +113,9 @@ class _Pass:
         """Send each chunk's posteriors to `out` or, without one, to the densities' own sums."""
         recursion, dtype = self.recursion, self.densities.dtype
 
-        def task(chunks: list[Chunk]) -> tuple[Float64Array, Any]:
+        def task(
+            chunks: "list[Chunk]",
+        ) -> "tuple[Float64Array, Any]":  # quoted, or each call builds the types
             counts, sums = np.zeros(recursion.n_counts), None
             for chunk in chunks:
                 link = np.empty(recursion.record, recursion.dtype) if chunk.piece else None
@@ -132,16 +135,15 @@ class _Pass:
                         out[visit.start : visit.stop] = occupancy[:, : out.shape[1]]
             return counts, sums
 
-        done = self.map(task, tasks(self.plan(looks_back=True), recursion.n_counts))
-        counts = sum((counts for counts, _ in done[1:]), done[0][0])
+        chunks = self.plan(looks_back=True)
+        done = [task(chunks)] if len(chunks) == 1 else self.map(task, _tasks(chunks, recursion.n_counts))
+        counts = reduce(np.add, [counts for counts, _ in done])
         unpacked = Statistics(zip(COUNTS, recursion.unpack(counts, self.chain.starts.shape[1]), strict=False))
         return unpacked, [sums for _, sums in done if sums is not None]
 
 
-def tasks(chunks: list[Any], n_sums: int = 1) -> list[list[Any]]:
+def _tasks(chunks: list[Any], n_sums: int) -> list[list[Any]]:
     """Runs of chunks that share their sums: enough to keep threads busy, few enough to add up cheaply."""
-    if len(chunks) == 1:
-        return [chunks]
     count = min(len(chunks), max(8, min(len(chunks) // 8 * 2, MOST_TASKS, WORKING_BYTES // n_sums)))
     return [chunks[i * len(chunks) // count : (i + 1) * len(chunks) // count] for i in range(count)]
 

@@ -243,7 +243,7 @@ class TemporalHMM(MarkovModel, DenseHMM):
             )
         if not np.array_equal(given.offsets, batch.offsets):
             raise ValueError("emissions must have a row for each frame of X.")
-        return self._summarize(batch, sample_weight, None, given=given.frames)
+        return self._summarize(batch, sample_weight, None, False, given.frames)
 
     # Sampling
 

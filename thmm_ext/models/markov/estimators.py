@@ -16,6 +16,9 @@ from thmm_ext.training.fuzzy import FUZZY_RULES, fuzzy_weights
 
 ESTIMATORS = ("baum-welch", "viterbi", *FUZZY_RULES)
 LONGEST_IN_FLOAT32 = 2000
+FEWEST_IN_FLOAT32 = (
+    20_000  # products of a value and a density; for fewer, float32's checks cost more than it saves
+)
 
 
 def best_paths(network: Network, batch: Batch, given: FloatArray | None = None) -> recursions.Paths:
@@ -43,7 +46,8 @@ def expect(
     """Each sequence's score, and the statistics: the chain's counts, and "emissions"."""
     scale = 1.0 if batch.weights is None else float(batch.weights.max()) or 1.0
     weights = None if batch.weights is None else batch.weights / scale
-    densities = network.densities(batch, dtype, given)
+    small = batch.frames.size * network.emissions.width < FEWEST_IN_FLOAT32
+    densities = network.densities(batch, FLOAT64 if small else dtype, given)
     if estimator in FUZZY_RULES:
         densities.reweigh = partial(
             fuzzy_weights, rule=estimator, fuzziness=fuzziness or FUZZY_RULES[estimator]

@@ -36,7 +36,7 @@ class Network:
     def through(self, chain: Chain) -> "Network":
         """The same emissions under another chain."""
         twin = object.__new__(Network)
-        twin.__dict__.update(self.__dict__, chain=chain)
+        twin.__dict__ = self.__dict__ | {"chain": chain}
         return twin
 
     @cached_property
@@ -65,7 +65,7 @@ class Network:
 
     def require_possible(self, scores: Float64Array, batch: Batch, given: FloatArray | None = None) -> None:
         """Raise an error that names the first sequence that no path explains, and the frame where it fails."""
-        if scores.min() > -np.inf:
+        if (scores[0] if len(scores) == 1 else scores.min()) > -np.inf:
             return
         impossible = ~(scores > -np.inf) & (True if batch.weights is None else batch.weights > 0)
         if not impossible.any():

@@ -25,7 +25,7 @@ from thmm_ext.training.em import Trainable
 from thmm_ext.training.fuzzy import FUZZY_RULES
 from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Source, largest_values
 
-VARIANTS = ("states", "labelled", "components", "mixture")
+VARIANTS = {"states", "labelled", "components", "mixture"}
 
 
 class MarkovParameters(Trainable):
@@ -116,12 +116,12 @@ class MarkovParameters(Trainable):
         return scores, Statistics({variant: statistics})
 
     def _parts(self, statistics: Statistics) -> tuple[Network, Statistics]:
-        variants = [name for name in statistics if name in VARIANTS]
-        if len(variants) > 1:
+        variant, *others = statistics.keys() & VARIANTS
+        if others:
             raise ValueError(
                 "This model cannot pool batches with and without priors. Give uniform priors instead."
             )
-        return self.network(variants[0]), statistics[variants[0]]
+        return self.network(variant), statistics[variant]
 
     def absorb(self, statistics: Statistics) -> Statistics:
         if self.modules and self.root.has("trained"):
