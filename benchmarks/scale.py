@@ -50,8 +50,8 @@ def extra_megabytes(method, X):
 
 def operations(w):
     """Of scoring a frame, counted as the plain matrix products would."""
-    cells = w.states * w.components
-    return 4 * cells * w.features + 2 * w.states**2 + 2 * cells * w.components * (w.kind == "coupled")
+    substates = w.states * w.components
+    return 4 * substates * w.features + 2 * w.states**2 + 2 * substates * w.components * (w.kind == "coupled")
 
 
 def peak_gflops():
@@ -62,6 +62,13 @@ def peak_gflops():
     square = torch.ones(2048, 2048)
     runs = (lambda: product(matrix).block_until_ready(), lambda: square @ square)
     return 2 * 2048**3 / min(min(timeit.repeat(run, number=1, repeat=5)) for run in runs) / 1e9
+
+
+def iteration_microseconds():
+    """Of EM on a 3-state Gaussian HMM and 200 frames, where nearly all the cost is fixed."""
+    X = np.random.default_rng(0).normal(np.repeat([0, 3, 6, 0], 50))[None, :, None]
+    model = te.TemporalHMM.gaussian(3, random_state=0).fit(X).set_params(max_iter=1000, tol=None)
+    return min(timeit.repeat(lambda: model.fit(X), number=1, repeat=10)) * 1e3
 
 
 def main():
@@ -95,6 +102,9 @@ def main():
     print(
         "\nA single sequence grows 100 times, to ten million frames. "
         f"A large matrix product: {peak_gflops():.0f} GFLOP/s."
+    )
+    print(
+        f"One EM iteration of a 3-state Gaussian HMM on 200 frames takes {iteration_microseconds():.0f} µs."
     )
     for command in ("--help", "demo"):
         times = []
