@@ -198,3 +198,28 @@ def test_hard_systems_match_eighty_digit_arithmetic(hard, n, d, share):
     x = with_gaps(rng, build(parameters).sample(1, 12, 0)[0].numpy(), share)
     score = build(parameters).log_probability([x]).item()
     assert score == approx(eighty_digit_score(parameters, x), rel=1e-9)
+
+
+@pytest.mark.parametrize("n, d", [(1, 1), (3, 2), (2, 9)])
+def test_steady_stretches_between_gaps_give_what_the_general_recursion_does(
+    n, d, instruction_set, monkeypatch
+):
+    rng = np.random.default_rng(n)
+    parameters = random_parameters(rng, n, d)
+    X = list(build(parameters).sample(2, 1500, 0).numpy())
+    X[0][700, 0] = X[1][[0, 383, 384, 1499]] = np.nan
+
+    def results():
+        model = build(parameters)
+        found = [model.log_probability(X), *model.forecast(X, 2)]
+        found += [
+            part for moments in (model.filter(X), model.smooth(X)) for parts in moments for part in parts
+        ]
+        return [*found, *model.set_params(max_iter=1).fit(X, [0.5, 2]).parameters()]
+
+    quick = results()
+    monkeypatch.setattr(kalman_system, "TABLE_STEPS", 1)  # so that no steady state is known
+    general = results()
+    assert not torch.equal(quick[0], general[0]) or not torch.equal(quick[7], general[7])
+    for ours, expected in zip(quick, general, strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-8, atol=1e-9)

@@ -87,11 +87,12 @@ cdef class Filter:
         self.steps = self.table.last + 1
 
     def new_sums(self):
-        return np.zeros((7 * self.s.n + 4 + self.s.d, sums_row(&self.s)))
+        """A job's `sums` and its `shared`."""
+        return np.zeros((2, 7 * self.s.n + 4 + self.s.d, sums_row(&self.s)))
 
     def run(
         self, frames, const int64_t[::1] offsets, const int64_t[::1] sequences, bint complete,
-        real[::1] scores, bint smooth=False, const real[::1] weights=None, real[:, ::1] sums=None,
+        real[::1] scores, poll, bint smooth=False, const real[::1] weights=None, real[:, :, ::1] sums=None,
         real[:, ::1] means=None, real[:, :, ::1] covariances=None, real[:, :, ::1] states=None,
         bint resume=False, const real[:, :, ::1] noise=None,
     ):
@@ -113,14 +114,15 @@ cdef class Filter:
         job.offsets, job.scores, job.smooth, job.resume = &offsets[0], &scores[0], smooth, resume
         job.weights = <const real*>NULL if weights is None else &weights[0]
         job.noise = <const real*>NULL if noise is None else &noise[0, 0, 0]
-        job.sums = <real*>NULL if sums is None else &sums[0, 0]
+        job.sums = <real*>NULL if sums is None else &sums[0, 0, 0]
+        job.shared, job.poll = <real*>NULL if sums is None else &sums[1, 0, 0], <void*>poll
         job.means = <real*>NULL if means is None else &means[0, 0]
         job.covariances = <real*>NULL if covariances is None else &covariances[0, 0, 0]
         job.states = <real*>NULL if states is None else &states[0, 0, 0]
         if complete:
             run_complete(&self.s, &self.table, &job, sequences)
         else:
-            run_general(&self.s, &job, sequences)
+            run_general(&self.s, &self.table.gains[self.table.last] if self.steady else NULL, &job, sequences)
 
     def filtered_covariances(self, real[:, :, ::1] out):
         """Those of the first frames of a complete sequence."""

@@ -9,6 +9,7 @@ ctypedef Py_ssize_t index
 
 cdef double starved = 1e-12  # of all the weight: with less than this, a part keeps its parameters
 cdef double of_within = 1e-6, of_total = 1e-14  # the relative floor, as shares of those two variances
+cdef double collapsing = 1e-3  # a variance that shrinks to this share in one step says nothing of the scale
 cdef double of_typical = 0.1  # over a component's frames: scant data cannot make it much sharper than is typical
 cdef double rounding = 1e-28  # of the squared mean: a variance below this is rounding error
 STARVED, OF_WITHIN, ROUNDING = starved, of_within, rounding
@@ -71,25 +72,36 @@ cdef void fill_floors(
     const double[:, :] old, const double[:, :, ::1] limits, double[:, :] floors,
 ) noexcept:
     """The floors of feature j. Where the data says nothing of its scale, minus the variance to keep."""
-    cdef index k
-    cdef double weight = 0, within = 0, centre = 0, total = 0, narrowest = INFINITY, floor
-    cdef bint constant
-    for k in range(old.shape[0]):
+    cdef index n = old.shape[0], k
+    cdef double weight = 0, centre = 0, total = 0, narrowest = INFINITY, floor, share, resolved
+    cdef double heavy = INFINITY, within = 0, sound = 0  # over the components that are not collapsing
+    cdef bint constant, collapsed = True
+    for k in range(n):
         weight += counts[k, j]
         narrowest = min(narrowest, old[k, j])
-    for k in range(old.shape[0]):
-        within += counts[k, j] / max(weight, 1e-300) * variances[k, j]
+    for k in range(n):
         centre += counts[k, j] / max(weight, 1e-300) * means[k, j]
-    for k in range(old.shape[0]):
-        total += counts[k, j] / max(weight, 1e-300) * (variances[k, j] + (means[k, j] - centre) ** 2)
+    for k in range(n):
+        share, resolved = counts[k, j] / max(weight, 1e-300), rounding * means[k, j] ** 2
+        total += share * (variances[k, j] + (means[k, j] - centre) ** 2)
+        collapsed &= share == 0 or variances[k, j] <= resolved + 1e-14 * old[k, j]
+        if share > 0 and variances[k, j] > max(resolved, collapsing * old[k, j]):
+            within, sound = within + share * variances[k, j], sound + share
+            heavy = min(heavy, variances[k, j] if 2 * n * share >= 1 else INFINITY)
     constant = not total > rounding * centre * centre + 1e-10 * of_total * narrowest
-    for k in range(old.shape[0]):
+    for k in range(n):
+        resolved = rounding * means[k, j] ** 2 + 1e-300
         if not isnan(limits[k, j, ABSOLUTE]):
-            floors[k, j] = max(limits[k, j, ABSOLUTE], rounding * means[k, j] ** 2 + 1e-300)
+            floors[k, j] = max(limits[k, j, ABSOLUTE], resolved)
             continue
-        # Following the variance within components, the floor is not raised by states that lie far apart.
-        floor = old[k, j] if constant else max(of_within * within, of_total * total)
-        floor = max(floor, of_typical * limits[k, j, TYPICAL] / max(counts[k, j], 1.0))
+        # The narrowest component of some weight sets the floor, so neither a distant state nor a wild value lifts it.
+        if constant:
+            floor = old[k, j]
+        elif sound > 0:
+            floor = of_within * min(heavy, within / sound)
+        else:
+            floor = of_total * total if collapsed else min(of_total * total, of_within * old[k, j])
+        floor = max(floor, resolved, of_typical * limits[k, j, TYPICAL] / max(counts[k, j], 1.0))
         floors[k, j] = -floor if constant else floor
 
 

@@ -200,6 +200,7 @@ class Adapter(Family):
         added = Unsummarized([(inputs, weights)] if wanted else [], weights.sum(axis=0))
         return added if sums is None else sums + added
 
+    @torch.inference_mode(False)
     def absorb(self, statistics: Unsummarized, modules: tuple[Any, ...]) -> Unsummarized:
         for inputs, weights in statistics.parts:
             copies = _Copies(inputs)
@@ -230,6 +231,7 @@ class Adapter(Family):
         whole, counts = super().joined(others, [each.counts for each in statistics], parameters)
         return whole, Unsummarized(parts, counts)
 
+    @torch.inference_mode(False)
     def estimate(self, statistics: Unsummarized, update: Update) -> None:
         self.absorb(statistics, update.modules)
         fed = statistics.counts > STARVED * statistics.counts.sum()

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.function import once_differentiable
 
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.chunks import Given
@@ -65,11 +64,10 @@ class _Likelihood(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scores: Float64Array, derivatives: Any, *tensors: torch.Tensor) -> torch.Tensor:
         ctx.scores, ctx.derivatives = scores.copy(), derivatives
-        ctx.forms = [(tensor.shape, tensor.device) for tensor in tensors]
+        ctx.tensors, ctx.forms = tensors, [(tensor.shape, tensor.device) for tensor in tensors]
         return torch.from_numpy(scores)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         needed = ctx.needs_input_grad[2:]
         totals = [
@@ -83,7 +81,23 @@ class _Likelihood(torch.autograd.Function):
             t if t is None else torch.from_numpy(t).to(form[1])
             for t, form in zip(totals, ctx.forms, strict=True)
         )
+        if torch.is_grad_enabled():  # the caller may go on to differentiate these
+            found = (t if t is None else _Constant.apply(t, gradient, *ctx.tensors) for t in list(found))
         return None, None, *found
+
+
+class _Constant(torch.autograd.Function):
+    """A first derivative. It depends on the other tensors, and taking it as constant would give a wrong second."""
+
+    @staticmethod
+    def forward(ctx: Any, derivative: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
+        return derivative.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        raise NotImplementedError(
+            "log_probability has no second derivatives. Take finite differences of its gradient instead."
+        )
 
 
 def chain_scores(

@@ -106,7 +106,9 @@ def join(batches: list[Batch]) -> Batch:
 
     def joined(field: str) -> Any:
         parts = [getattr(batch, field) for batch in batches]
-        return None if parts[0] is None else np.concatenate(parts)
+        if field == "weights" and any(part is not None for part in parts):
+            parts = [np.ones(len(batch)) if batch.weights is None else batch.weights for batch in batches]
+        return None if any(part is None for part in parts) else np.concatenate(parts)
 
     return replace(
         batches[0],

@@ -31,10 +31,25 @@ def as_array(values: Any) -> np.ndarray:
         return (values.float() if half else values).numpy(force=True)
     if isinstance(values, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(values), np.nan, values.data)
+    if isinstance(values, list | tuple) and _holds_arrays(values):
+        return np.array([as_array(value) for value in values])
     array = np.asarray(values)
-    if array.dtype == object and hasattr(values, "columns"):  # mixed or nullable columns
+    if array.dtype == object and hasattr(values, "isna"):  # pandas, with mixed or nullable columns
         return values.to_numpy(dtype=np.float64, na_value=np.nan)
     return array.astype(np.float64) if array.dtype == object else array
+
+
+def _holds_arrays(values: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether a nested list holds anything whose mask or graph NumPy would drop or refuse."""
+    kinds = set(map(type, values))
+    if any(issubclass(kind, np.ma.MaskedArray | torch.Tensor) for kind in kinds):
+        return True
+    nested = (
+        [item for value in values if isinstance(value, list | tuple) for item in value]
+        if kinds & {list, tuple}
+        else []
+    )
+    return bool(nested) and _holds_arrays(nested)
 
 
 def as_batch(

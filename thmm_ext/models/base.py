@@ -26,7 +26,7 @@ from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.update import Rule
 from thmm_ext.training.adaptation import RELEVANCE, MaximumAPosteriori, held_parameters
 from thmm_ext.training.em import History, Trainable, run_em
-from thmm_ext.training.sources import InMemory, as_source, is_source
+from thmm_ext.training.sources import InMemory, Source, as_source, sequences_or_source
 
 
 class SequenceModel(Distribution):
@@ -163,9 +163,8 @@ class SequenceModel(Distribution):
 
     def log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
         """The log-likelihood of each sequence, (sequences,) in float64. It is differentiable unless `X` is a source."""
-        if is_source(X):
-            source = as_source(X, priors=priors, columns=self.columns)
-            return torch.from_numpy(np.concatenate(list(source.map(partial(_checked_score, self._record())))))
+        if isinstance(X := sequences_or_source(X, None, priors, self.columns), Source):
+            return torch.from_numpy(np.concatenate(list(X.map(partial(_checked_score, self._record())))))
         parameters, batch = self._inputs(X, priors, reader := self._current())
         scores = parameters.score(batch)  # this also checks the parameters, and the frames against them
         if torch.is_grad_enabled() and (reader.wants_gradient() or requires_grad(X)):
@@ -176,18 +175,23 @@ class SequenceModel(Distribution):
         return self.log_probability(X, priors=priors).exp()
 
     @torch.no_grad()
+    def score(self, X: Any, y: Any = None) -> float:
+        """The log-likelihood of all of `X`, which scikit-learn's searches maximise. `y` is ignored."""
+        return float(self.log_probability(X).sum())
+
     def aic(self, X: Any) -> float:
         """Akaike's criterion on `X`; lower is better."""
-        return 2 * self.n_parameters - 2 * float(self.log_probability(X).sum())
+        return 2 * self.n_parameters - 2 * self.score(X)
 
     def bic(self, X: Any) -> float:
         """The Bayesian information criterion on `X`, counting each frame as an observation; lower is better."""
         source = as_source(X, self.d, columns=self.columns)
         frames = sum(source.map(_count_frames))
-        return self.n_parameters * math.log(frames) - 2 * float(self.log_probability(source).sum())
+        return self.n_parameters * math.log(frames) - 2 * self.score(source)
 
     # Training
 
+    @cloning.without_labels
     def fit(self, X: Any, sample_weight: Any = None, priors: Any = None) -> Self:
         """Train by EM from the present parameters, or from the data where there are none.
 
@@ -202,7 +206,7 @@ class SequenceModel(Distribution):
         )
         best = max(fits, key=lambda fit: fit.history.objective[-1])
         trained = best.parameters.finished(source)
-        _warn(trained.notes(best.statistics))
+        _warn(trained.notes(best.statistics), depth=4)
         self._write(reader, trained)
         self._reset_cache()
         self.history = best.history
@@ -311,6 +315,12 @@ class SequenceModel(Distribution):
     def __sklearn_clone__(self) -> Self:
         return cloning.untrained(self)
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return bool(self._initialized)
+
+    def __sklearn_tags__(self) -> Any:
+        return cloning.tags()
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_cache"}
 
@@ -345,6 +355,6 @@ def quietly() -> Iterator[None]:
         _quiet.reset(token)
 
 
-def _warn(notes: list[str]) -> None:
+def _warn(notes: list[str], depth: int = 3) -> None:
     if notes and not _quiet.get():
-        warnings.warn(" ".join(notes), stacklevel=3)
+        warnings.warn(" ".join(notes), stacklevel=depth)

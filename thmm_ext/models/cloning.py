@@ -1,7 +1,12 @@
-"""scikit-learn's `clone`, `get_params` and `set_params`, from a model's present attributes."""
+"""A model as a scikit-learn estimator: `clone`, `get_params` and `set_params` from its present attributes."""
 
 import copy
-from typing import Any
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from sklearn.utils import InputTags, Tags, TargetTags
 
 from thmm_ext.parameters import origins
 
@@ -9,6 +14,30 @@ from thmm_ext.parameters import origins
 TRAINING_OPTIONS = frozenset({"max_iter", "tol", "verbose", "n_init", "random_state"})
 # Factories hand these on to the distributions that they make.
 PASSED_ON = frozenset({"inertia", "frozen", "shared"})
+
+
+Fit = TypeVar("Fit", bound=Callable[..., Any])
+
+
+def tags() -> Tags:
+    inputs = InputTags(two_d_array=False, three_d_array=True, allow_nan=True)
+    return Tags("density_estimator", TargetTags(required=False), input_tags=inputs)
+
+
+def without_labels(fit: Fit) -> Fit:
+    """scikit-learn passes `y` as the second argument of `fit`, where pomegranate's users pass weights. Labels and
+    weights can be the same numbers, so only the caller tells them apart."""
+
+    @functools.wraps(fit)
+    def wrapper(self: Any, X: Any, *rest: Any, **named: Any) -> Any:
+        caller: Any = sys._getframe(1)
+        while caller.f_code.co_name == "fit" and caller.f_locals.get("self") is self:  # a subclass's own
+            caller = caller.f_back
+        if caller.f_globals.get("__name__", "").startswith(("sklearn.", "imblearn.")):
+            rest, named = rest[1:], {name: value for name, value in named.items() if name != "y"}
+        return fit(self, X, *rest, **named)
+
+    return wrapper  # type: ignore[return-value]
 
 
 def untrained(model: Any) -> Any:

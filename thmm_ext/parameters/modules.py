@@ -45,6 +45,7 @@ def inertia_of(module: Any) -> float:
     return 1.0 if getattr(module, "frozen", False) else float(getattr(module, "inertia", 0.0))
 
 
+@torch.inference_mode(False)
 def copy_tensors(module: Module, memo: dict[int, Any]) -> None:
     """Put copies of a module's tensors in `deepcopy`'s memo. torch's own copy drops `parameter.frozen`, refuses
     a tensor that has a graph, and takes twenty times as long."""
@@ -57,6 +58,7 @@ def copy_tensors(module: Module, memo: dict[int, Any]) -> None:
                 vars(twin).update(vars(tensor))
 
 
+@torch.inference_mode(False)
 def copied(modules: Any) -> Any:
     """A deep copy of a module, or of a tuple of them."""
     memo: dict[int, Any] = {}

@@ -182,6 +182,8 @@ class Reader:
 
     # Writing
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def write(self, new: Parameters) -> None:
         """Put what differs from `parameters` in the model. A Parameter stays the same object but gets new
         memory, since its old memory may be a view of the caller's data."""

@@ -1,13 +1,30 @@
 """First guesses of the state or component that each frame belongs to."""
 
+from typing import Any
+
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from thmm_ext.inference.batch import Batch, FloatArray, IndexArray
 from thmm_ext.inference.densities import kmeans
 
+WILD = 30  # times the range of the middle nine tenths of the values
 WINDOW = 9  # frames
 SKETCH = 24  # columns that stand for all symbols and pairs of symbols
+
+
+def tamed(values: FloatArray) -> tuple[FloatArray, Any]:
+    """The values less a typical one, with those that lie wildly far out drawn in by a log; and which rows held one.
+
+    Otherwise a single value could set the scale, and leave all the others looking equal.
+    """
+    few = np.sort(np.nan_to_num(values[:: len(values) // 128 + 1]), axis=0)
+    offsets, reach = values - few[len(few) // 2], WILD * (few[-1 - len(few) // 20] - few[len(few) // 20])
+    if not (wild := (np.abs(offsets) > reach) & (reach > 0)).any():
+        return offsets, False
+    reach = np.broadcast_to(reach, offsets.shape)[wild]
+    offsets[wild] = np.sign(offsets[wild]) * reach * (1 + np.log(np.abs(offsets[wild]) / reach))
+    return offsets, wild.any(axis=1)
 
 
 def points_of(batch: Batch) -> FloatArray:
@@ -20,7 +37,7 @@ def points_of(batch: Batch) -> FloatArray:
         seen = ~np.isnan(values)
         means = np.where(seen, values, 0).sum(axis=0, dtype=np.float64) / np.maximum(seen.sum(axis=0), 1)
         values = np.where(seen, values, means)
-    points = values - values[0]
+    points = tamed(values)[0]
     points -= points.mean(axis=0)
     steps = np.abs(np.diff(points, axis=0, append=points[:1])).mean(axis=0)
     scale = np.maximum(steps, 1e-4 * np.abs(points).max(axis=0))

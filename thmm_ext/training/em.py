@@ -19,7 +19,7 @@ from thmm_ext.inference.validation import as_batch
 from thmm_ext.parameters.modules import copied
 from thmm_ext.parameters.record import Parameters
 from thmm_ext.parameters.update import Rule
-from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Source
+from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Source, unweighted
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Trainable(Parameters):
 
     def _start_from(self, rng: np.random.Generator, sample: Batch) -> tuple[Self, Any]:
         """With the generator's state, since this may run in another process."""
-        sample = as_batch(sample, self.n_features)
+        sample = unweighted(as_batch(sample, self.n_features), keep_all=self.root.has("bounded"))
         new = self.replace(n_features=sample.n_features, columns=sample.columns).start(sample, rng)
         return new, rng.bit_generator.state
 

@@ -14,7 +14,7 @@ from thmm_ext.emissions.routed import Routed
 from thmm_ext.inference.batch import FLOAT64, Batch, FloatArray, IndexArray
 from thmm_ext.parameters.record import Node
 from thmm_ext.parameters.update import Update
-from thmm_ext.training.clustering import cluster, points_of, transitions, windows_of
+from thmm_ext.training.clustering import cluster, points_of, tamed, transitions, windows_of
 from thmm_ext.training.em import Record
 
 CHUNK = 4096
@@ -30,6 +30,11 @@ class Starter:
     @cached_property
     def points(self) -> FloatArray:
         return points_of(self.batch)
+
+    @cached_property
+    def tame(self) -> np.ndarray:
+        """(frames, 1): whether each is free of wild values."""
+        return ~np.broadcast_to(tamed(self.batch.frames)[1], len(self.batch.frames))[:, None]
 
     def start(self, parameters: Record, nodes: Sequence[Node], labels: IndexArray) -> Record:
         """`labels` gives each frame's column among the nodes' distributions, or -1."""
@@ -109,20 +114,17 @@ class Starter:
         sizes, n = [leaf.size for leaf in leaves], len(columns)
         size, group = sum(sizes), emission_set(leaves, ["an emission"] * sum(sizes), rough)
         dtype = self.batch.frames.dtype if group.holds_in_float32(self.batch.largest) else FLOAT64
-        # Each leaf also gets a frame's worth of all the data, so that none is empty or rules a symbol out.
+        # Each leaf also gets a frame's worth of all the ordinary data, so that none is empty or rules a symbol out.
         shares = [
             0.0 if leaf.settings.get("bounded") else max(1 / n, 0.05 / size * leaf.has("symbols"))
             for leaf in leaves
         ]
-        rows = widened(np.vstack([np.eye(size), np.zeros(size)]) + np.repeat(shares, sizes), dtype)
-        weights = self.batch.frame_weights()
-        weights = (weights / weights.mean()).astype(dtype)
-        sums = None
+        rows = widened(np.vstack([np.eye(size), np.zeros(size)]), dtype)
+        shared, sums = widened(np.repeat(shares, sizes)[None], dtype), None
         for start in range(0, n, CHUNK):
-            stop = min(start + CHUNK, n)
-            own = rows.take(columns[start:stop], axis=0)
-            if self.batch.weights is not None:
-                own *= weights[start:stop, None]
-            sums = group.accumulate(sums, Frames.of(self.batch, start, stop), own)
+            own = (
+                rows.take(columns[start : start + CHUNK], axis=0) + shared * self.tame[start : start + CHUNK]
+            )
+            sums = group.accumulate(sums, Frames.of(self.batch, start, start + len(own)), own)
         group.collect(group.statistics(sums, dtype), update := Update(rough, starting=True))
         return update.finish().replace(slots=parameters.slots)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,14 +17,13 @@ from thmm_ext.inference.validation import as_batch
 Result = TypeVar("Result")
 
 SAMPLE_FRAMES = 100_000
+MEAN_REPEATS = 4  # of a sequence in a starting sample, where weights are not whole numbers
 
 
 class Source(ABC):
     """Sequences in batches. Each batch's `numbers` counts its sequences across the whole source."""
 
-    largest: Float64Array | None = (
-        None  # each feature's largest symbol, if the alphabet goes beyond this data
-    )
+    largest: Any = None  # each feature's largest symbol, if the alphabet goes beyond this data
 
     @abstractmethod
     def map(self, function: Callable[[Batch], Result]) -> Iterable[Result]:
@@ -55,6 +55,22 @@ class Source(ABC):
         if lengths.sum() <= frames:
             enough, longest = len(order), frames
         return partial(_pick, np.sort(order[:enough]), longest)
+
+
+def unweighted(sample: Batch, keep_all: bool = False) -> Batch:
+    """A sample to start from: each sequence about as often as its weight says, in an order that depends on the
+    sequences alone. A start then treats a weight as repeats, and does not depend on how the data was sorted."""
+    counts = np.ones(len(sample)) if sample.weights is None else sample.weights
+    first = np.nan_to_num(sample.frames[:, 0]).astype(np.float64)
+    order = np.lexsort(
+        [np.add.reduceat(first * np.sqrt(1 + sample.positions()), sample.offsets[:-1]), sample.lengths]
+    )
+    counts, most = counts[order], max(SAMPLE_FRAMES, len(sample.frames))
+    if (counts % 1).any() or sample.weighted_frames > most:
+        scale = max(min(MEAN_REPEATS / counts.mean(), most / sample.weighted_frames), 1 / counts.max())
+        counts = np.diff(np.floor(0.5 + (scale * counts).cumsum()), prepend=0)
+    chosen = np.repeat(order, np.maximum(counts, keep_all).astype(np.int64))
+    return replace(sample.take(chosen), weights=None, stacked=False)
 
 
 def largest_values(source: Source) -> Float64Array:
@@ -93,57 +109,84 @@ class InMemory(Source):
 class Batches(Source):
     """A corpus that is read one batch at a time, in memory that does not grow with it.
 
-    `batches` can be iterated again and again. Each item is what `fit` takes as `X`, such as a memory-mapped
-    array, or a pair of that and its `sample_weight`.
+    Each item is what `fit` takes as `X`, such as a memory-mapped array, or a pair of that and its `sample_weight`.
+    `begun` is a pass over them that has already been started.
     """
 
-    def __init__(self, batches: Iterable[Any], columns: tuple[str, ...] | None = None) -> None:
-        if isinstance(batches, Iterator):
-            raise ValueError(
-                "Training reads the batches many times, but an iterator gives them only once. "
-                "Pass a list, or an object whose __iter__ starts again."
-            )
-        self.batches, self.columns = batches, columns
+    def __init__(
+        self, batches: Iterable[Any], columns: Any = None, begun: Iterator[Any] | None = None
+    ) -> None:
+        self.batches, self.columns, self._begun = batches, columns, begun
+        self._count: int | None = None
 
     def map(self, function: Callable[[Batch], Result]) -> Iterator[Result]:
         first, n_features, columns = 0, None, self.columns
-        for item in self.batches:
+        items, self._begun = self._begun or self.batches, None
+        for item in items:
             X, weights = item if _is_weighted(item) else (item, None)
             batch = as_batch(X, n_features, weights, columns=columns, first=first)
             batch = replace(batch, numbers=np.arange(first, first + len(batch)))
             first, n_features, columns = first + len(batch), batch.n_features, batch.columns
             yield function(batch)
+        if self._count not in (None, first):
+            raise ValueError(
+                f"The batches held {self._count} sequences, and then {first}. Training reads them many times, but an "
+                "iterator gives them only once. Pass a list, or an object whose __iter__ starts again."
+            )
         if first == 0:
             raise ValueError("X holds no sequences.")
+        self._count = first
+
+
+def _is_batch(item: Any) -> bool:
+    """Whether this holds several sequences. A nested list of numbers is one sequence."""
+    if isinstance(item, list | tuple):
+        return len(item) > 0 and (getattr(item[0], "ndim", None) == 2 or _is_weighted(item))
+    return isinstance(item, Batch) or getattr(item, "ndim", None) == 3
 
 
 def _is_weighted(item: Any) -> bool:
-    return isinstance(item, tuple) and len(item) == 2 and np.ndim(item[1]) == 1
+    return isinstance(item, list | tuple) and len(item) == 2 and _is_batch(item[0]) and not _is_batch(item[1])
 
 
-def is_source(X: Any) -> bool:
-    """Whether `X` holds batches rather than sequences."""
-    if isinstance(X, Source):
-        return True
-    if isinstance(X, list | tuple):
-        return len(X) > 0 and (getattr(X[0], "ndim", None) == 3 or _is_list_of_sequences(X[0]))
-    if _is_dask(X):
-        return True
+def sequences_or_source(X: Any, sample_weight: Any = None, priors: Any = None, columns: Any = None) -> Any:
+    """A `Source` if `X` holds batches, and otherwise its sequences. Nothing is lost from an iterator."""
     if (
-        isinstance(X, Batch | Iterator | str | bytes | dict)
-        or hasattr(X, "ndim")
-        or not hasattr(X, "__iter__")
-    ):
-        return False
-    return is_source([next(iter(X), None)])
+        type(X).__module__.startswith("dask.") and priors is None
+    ):  # by name: it is an extra, and a higher layer
+        return import_module("thmm_ext.interop.dask").OnWorkers(X, sample_weight, columns)
+    if isinstance(X, list | tuple):
+        if not (len(X) and _is_batch(X[0])):
+            return X
+        X = Batches(
+            X if sample_weight is priors is None else _with_extras(X, sample_weight, priors, columns), columns
+        )
+        sample_weight = priors = None
+    elif hasattr(X, "__iter__") and not (hasattr(X, "ndim") or isinstance(X, str | bytes | dict)):
+        first = list(islice(rest := iter(X), 1))
+        if not (first and _is_batch(first[0])):
+            return [*first, *rest]
+        X = Batches(X, columns, chain(first, rest))
+    if isinstance(X, Source) and (sample_weight is not None or priors is not None):
+        raise ValueError(
+            "sample_weight and priors go with sequences in memory, or with a list of batches. To weight another "
+            "source, give each batch as a pair (X, sample_weight)."
+        )
+    return X
 
 
-def _is_dask(X: Any) -> bool:
-    return type(X).__module__.startswith("dask.")
-
-
-def _is_list_of_sequences(item: Any) -> bool:
-    return isinstance(item, list | tuple) and len(item) > 0 and getattr(item[0], "ndim", None) in (2, 3)
+def _with_extras(batches: Any, sample_weight: Any, priors: Any, columns: Any) -> list[Batch]:
+    """As in pomegranate, a list of batches takes a list with the weights of each, and one with their priors."""
+    extras = [[None] * len(batches) if given is None else given for given in (sample_weight, priors)]
+    if not all(isinstance(given, list | tuple) and len(given) == len(batches) for given in extras):
+        raise ValueError(
+            f"X is a list of {len(batches)} batches, so sample_weight and priors must be such lists too."
+        )
+    packed: list[Batch] = []
+    for X, *own in zip(batches, *extras, strict=True):
+        columns = packed[0].columns if packed else columns
+        packed.append(as_batch(X, None, own[0], own[1], columns, sum(map(len, packed))))
+    return packed
 
 
 def as_source(
@@ -154,13 +197,5 @@ def as_source(
     columns: tuple[str, ...] | None = None,
 ) -> Source:
     """Sequences, or a re-iterable of batches of them, as a source."""
-    if not is_source(X):
-        return InMemory(as_batch(X, n_features, sample_weight, priors, columns))
-    if _is_dask(X) and priors is None:  # by name, since Dask is an extra and a higher layer
-        return import_module("thmm_ext.interop.dask").OnWorkers(X, sample_weight, columns)
-    if sample_weight is not None or priors is not None:
-        raise ValueError(
-            "sample_weight and priors go with sequences in memory. To weight a source of batches, "
-            "give each batch as a pair (X, sample_weight)."
-        )
-    return X if isinstance(X, Source) else Batches(X, columns)
+    X = sequences_or_source(X, sample_weight, priors, columns)
+    return X if isinstance(X, Source) else InMemory(as_batch(X, n_features, sample_weight, priors, columns))

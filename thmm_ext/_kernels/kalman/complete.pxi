@@ -174,14 +174,18 @@ cdef inline void add_four(real* target, const real* source) noexcept nogil:
 
 
 cdef void smooth_group(
-    const System* s, Work* work, const Table* table, const Job* job, Group* g, real* forward
+    const System* s, Work* work, const Table* table, const Job* job, Group* g, real* forward, bint whole
 ) noexcept nogil:
-    """Go back over what `filter_group` kept, which ends at `forward`, for the means or the sums."""
+    """Go back over what `filter_group` kept, which ends at `forward`, for the means or the sums.
+
+    Unless the sequences are `whole`, the group is a stretch inside one, and `carry` is the row that follows it.
+    """
     cdef index n = s.n, w2 = s.w2, w3 = s.w3, wd = s.wd, stop = g.lengths[0], rows = 0, later, earlier
     cdef index t, steps, i, r
     cdef const Gains* gains
     cdef real* final
-    memset(g.carry, 0, g.size * w3 * sizeof(real))
+    if whole:
+        memset(g.carry, 0, g.size * w3 * sizeof(real))
     while stop:
         later = rows
         while g.lengths[rows] >= stop:
@@ -209,9 +213,9 @@ cdef void smooth_group(
                 for i in range(steps * rows):
                     weigh(s, g.V + i * w3, g.X + i * wd, sqrt(job.weights[g.sequences[i % rows]]))
             add_frames(s, work, job.sums, g.V, g.X, steps * rows)
-            if t == 0:
+            if whole and t == 0:
                 add_states(s, work, job.sums, FIRST, g.V, rows)
-            if rows > later:
+            if whole and rows > later:
                 add_states(s, work, job.sums, LAST, final + later * w3, rows - later)
         stop = t
 
@@ -238,6 +242,6 @@ cdef int run_complete(
             g.lengths[g.size] = 0
             end = filter_group(s, table, job, &g, keep)
             if keep:
-                smooth_group(s, &work, table, job, &g, end)
+                smooth_group(s, &work, table, job, &g, end, True)
             done += g.size
     return 0

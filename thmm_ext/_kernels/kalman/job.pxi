@@ -15,6 +15,8 @@ cdef struct Job:
     real* covariances  # (frames, n, n)
     real* states  # (sequences, 1 + n, n): the predicted mean and factor after the last frame
     real* sums
+    real* shared  # sums of covariances from the table's gains, whose share of the noise the caller works out
+    void* poll  # a Python function that a long pass calls now and then, which may raise an exception
 
 # The sums are blocks of rows of one array. With v = [w | z | 1] and r the frame's noise: v'[w | z] over all
 # frames, over first frames and over last frames; then [z | 1]'r; then the upper triangle of r'r.

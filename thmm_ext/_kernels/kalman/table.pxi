@@ -59,8 +59,8 @@ cdef void fill_gains(const System* s, Work* work, const real* S, Gains* g, real*
             g.from_error[i * s.w3 + 2 * n + 1 + j] = -below[i * wa + n + j]
 
 
-cdef bint same_factor(const System* s, const real* old, const real* new) noexcept nogil:
-    """Whether no entry moved by more than rounding, measured by its own state's deviation."""
+cdef bint same_factor(const System* s, const real* old, const real* new, real tolerance) noexcept nogil:
+    """Whether no entry moved by more than this share of its own state's deviation."""
     cdef index i, j
     cdef real size, change
     for j in range(s.n):
@@ -68,7 +68,7 @@ cdef bint same_factor(const System* s, const real* old, const real* new) noexcep
         for i in range(s.n):
             size += fabs(new[i * s.wb + j])
             change += fabs(new[i * s.wb + j] - old[i * s.wb + j])
-        if not change <= 3e-14 * size < INFINITY:
+        if not change <= tolerance * size < INFINITY:
             return False
     return True
 
@@ -85,7 +85,7 @@ cdef bint fill_table(const System* s, Work* work, Table* table, index steps, rea
         total += g.log_det
         g.total = total
         table.last = t
-        if t and fabs(g.log_det - table.gains[t - 1].log_det) < 1e-12 and same_factor(s, S, g.B):
+        if t and fabs(g.log_det - table.gains[t - 1].log_det) < 1e-12 and same_factor(s, S, g.B, 3e-14):
             return True
         S = g.B
     return False

@@ -6,6 +6,7 @@ runs the pieces again, last to first. An impossible sequence scores -inf, and it
 The chain supplies the kernel, so these functions also serve one with explicit durations.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -109,8 +110,10 @@ class _Pass:
             visit = self.whole(chunk)
             self.recursion.forward(self.evaluate(visit)[0], *visit.arguments)
 
-    def smooth(self, weights: FloatArray | None, out: FloatArray | None) -> tuple[Statistics, list[Any]]:
-        """Send each chunk's posteriors to `out` or, without one, to the densities' own sums."""
+    def smooth(
+        self, weights: FloatArray | None, out: Callable[..., None] | None
+    ) -> tuple[Statistics, list[Any]]:
+        """Send each chunk's posteriors to `out(start, stop, occupancy)` or, without one, to the densities' sums."""
         recursion, dtype = self.recursion, self.densities.dtype
 
         def task(
@@ -132,7 +135,7 @@ class _Pass:
                     if out is None:
                         sums = self.densities.accumulate(sums, visit.start, visit.stop, kept, occupancy)
                     else:
-                        out[visit.start : visit.stop] = occupancy[:, : out.shape[1]]
+                        out(visit.start, visit.stop, occupancy[:, : self.chain.n_substates])
             return counts, sums
 
         chunks = self.plan(looks_back=True)
@@ -164,13 +167,24 @@ def expect(
 
 
 def smooth(
-    chain: Chain, densities: Densities, offsets: IndexArray, weights: Float64Array | None = None
+    chain: Chain,
+    densities: Densities,
+    offsets: IndexArray,
+    weights: Float64Array | None = None,
+    keep: Callable[[FloatArray], np.ndarray] = np.asarray,
 ) -> Posterior:
-    """Forward-backward: each frame's posterior over the substates, times its sequence's weight."""
-    run = _Pass(chain, densities, offsets)
-    require_memory(int(offsets[-1]) * chain.n_substates * densities.dtype.itemsize, "The posteriors")
-    occupancy = np.empty((offsets[-1], chain.n_substates), densities.dtype)
-    return Posterior(run.scores, occupancy, run.smooth(weights, occupancy)[0])
+    """Forward-backward: each frame's posterior over the substates, times its sequence's weight.
+
+    Only what `keep` makes of each chunk's (frames, substates) is kept.
+    """
+    run, form = _Pass(chain, densities, offsets), keep(np.empty((0, chain.n_substates), densities.dtype))
+    require_memory(int(offsets[-1]) * math.prod(form.shape[1:]) * form.itemsize, "The posteriors")
+    kept = np.empty((offsets[-1], *form.shape[1:]), form.dtype)
+
+    def store(start: int, stop: int, occupancy: FloatArray) -> None:
+        kept[start:stop] = keep(occupancy)
+
+    return Posterior(run.scores, kept, run.smooth(weights, store)[0])
 
 
 def viterbi(chain: Chain, densities: Densities, offsets: IndexArray) -> Paths:
@@ -206,6 +220,25 @@ def sample_paths(
 
     run.map(trace, run.plan(looks_back=True))
     return Paths(run.scores, substates)
+
+
+def sample_onward(
+    chain: Chain, densities: Densities, frames: int, steps: int, draws: int, rng: np.random.Generator
+) -> IndexArray:
+    """(draws, steps): paths that follow the first `frames` of one sequence, and need not end there."""
+    recursion, resume, score = chain.recursion(FLOAT64, "wide"), None, np.empty(1)
+    for start in range(0, frames, size := max(CACHE_BYTES // (8 * recursion.stride), 16)):
+        stop, leave = min(start + size, frames), np.empty(recursion.record)
+        rows = densities.evaluate(start, stop, recursion.stride)[0]
+        recursion.forward(rows, np.array([start, stop], np.int64), score, 1, 0, resume, leave)
+        resume = leave
+    require_memory(16 * draws * steps, "The sampled paths")
+    paths, links = np.zeros((draws, steps), np.int64), np.full(draws, -1, np.int64)
+    arguments = np.array([0, steps], np.int64), score, 1, steps + 1
+    recursion.trace(
+        np.zeros((steps, recursion.stride)), *arguments, paths, links, rng.random(paths.shape), resume
+    )
+    return paths
 
 
 def log_alpha(chain: Chain, densities: Densities, offsets: IndexArray) -> Float64Array:

@@ -10,7 +10,7 @@ from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.dispatch import kernel
 from thmm_ext.inference.kalman.system import System
 from thmm_ext.inference.statistics import Statistics
-from thmm_ext.inference.threads import parallel_map
+from thmm_ext.inference.threads import parallel_map, stop_if_interrupted
 
 CHUNK_COST = 8_000_000  # multiplications; chunks depend on the data alone, so sums ignore the thread count
 GENERAL_COST = 30  # how much dearer a frame is when it has a covariance recursion of its own
@@ -73,7 +73,9 @@ class Pass:
 
         def run_chunk(chunk: tuple[IndexArray, bool]) -> Any:
             sums = new_sums()
-            self.filter.run(batch.frames, batch.offsets, *chunk, self.scores, sums=sums, **outputs)
+            self.filter.run(
+                batch.frames, batch.offsets, *chunk, self.scores, stop_if_interrupted, sums=sums, **outputs
+            )
             return sums
 
         parts = parallel_map(run_chunk, self._chunks(self.complete, True) + self._chunks(self.general, False))
@@ -123,7 +125,7 @@ def expect(system: System, batch: Batch) -> tuple[Float64Array, Statistics]:
     """
     n, d, run = system.n_states, system.n_features, Pass(system, batch)
     parts = run.run(run.filter.new_sums, smooth=True, weights=batch.weights)
-    sums, shared = sum(parts[1:], parts[0]), run.filter.new_sums()
+    sums, shared = sum(parts[1:], parts[0])
     weights = np.ones(len(batch)) if batch.weights is None else batch.weights
     if len(run.complete):
         lengths = run.lengths[run.complete]
@@ -131,7 +133,7 @@ def expect(system: System, batch: Batch) -> tuple[Float64Array, Statistics]:
         run.filter.smoothed_covariances(
             lengths[starts], np.add.reduceat(weights[run.complete], starts), shared
         )
-        sums += shared
+    sums += shared
 
     q = 2 * n + 1
     joint = np.empty((3, q, q))  # of [w | z | 1] over all, first and last frames

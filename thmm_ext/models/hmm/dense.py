@@ -4,7 +4,6 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
 from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, PerFrame, offsets_of, spans
 from thmm_ext.inference.chunks import Given, require_memory
@@ -13,6 +12,8 @@ from thmm_ext.inference.hmm.chain import Chain
 from thmm_ext.models.hmm.fixed import FixedTransitions
 from thmm_ext.models.markov.network import Network
 from thmm_ext.parameters.probabilities import log
+
+LARGEST_DIVISOR = 1e6  # nats, which cost beta six of its sixteen digits
 
 
 def forward(network: Network, batch: Batch, given: Float64Array | None) -> Float64Array:
@@ -53,15 +54,23 @@ def forward_backward(network: Any, batch: Batch, given: Float64Array | None) -> 
 
 
 def _log_beta(chain: Chain, densities: Float64Array, batch: Batch) -> Float64Array:
-    """Beta is what the forward pass predicts on the reversed sequences through the transposed edges."""
+    """The forward pass on the reversed sequences, through the transposed edges, gives beta times the density.
+
+    Where that density is too small to divide by, beta is summed again over the state's edges.
+    """
     edges, beta = chain.within[0], np.empty(densities.shape)
+    targets = np.argsort(-edges, axis=1)[:, : max((edges > -np.inf).sum(axis=1).max(), 1)]
+    weights = np.take_along_axis(edges, targets, axis=1)
     for short, ends in ((False, chain.ends[0]), (True, np.zeros(chain.n_substates))):
         if len(chosen := np.flatnonzero((batch.lengths < chain.shortest) == short)):
             rows = spans(batch.offsets[chosen], batch.lengths[chosen])[::-1]
-            offsets = offsets_of(batch.lengths[chosen][::-1])
-            logs = recursions.log_alpha(Chain.plain(ends, edges.T), Given(densities[rows]), offsets)
-            for first in range(1, len(rows), step := max(2**20 // edges.size, 1)):
-                later = logs[first - 1 : min(first + step, len(rows)) - 1]
-                beta[rows[first : first + step]] = logsumexp(edges + later[:, None, :], axis=2)
-            beta[rows[offsets[:-1]]] = ends
+            offsets, own = offsets_of(batch.lengths[chosen][::-1]), densities[rows]
+            logs = recursions.log_alpha(Chain.plain(ends, edges.T), Given(own), offsets)
+            found = logs - np.maximum(own, -LARGEST_DIVISOR)
+            frames, states = np.nonzero(own < -LARGEST_DIVISOR)
+            for first in range(0, len(frames), step := max(2**20 // targets.shape[1], 1)):
+                t, i = frames[first : first + step], states[first : first + step]
+                found[t, i] = np.logaddexp.reduce(weights[i] + logs[t[:, None] - 1, targets[i]], axis=1)
+            found[offsets[:-1]] = ends
+            beta[rows] = found
     return beta

@@ -29,7 +29,7 @@ def as_durations(durations: Any, longest: int | None) -> dict[str, Float64Array]
     rows = as_probabilities("durations", durations, (len(durations), longest or len(durations[0])))
     rest = 1 - rows.sum(axis=1)
     rest[(np.abs(rest) < TOLERANCE) & ((rest < 1e-14) | (rows[:, -1] == 0))] = 0
-    _check(rows, rest)
+    _check(rows, rest * (rows[:, -1] > 0))  # after a last entry of 0, a share that is left over is a slip
     return {"durations": log(rows), "longer": log(rest)}
 
 
@@ -83,7 +83,8 @@ class DurationTransitions(Transitions):
 
     def collect(self, counts: Statistics, update: Update) -> None:
         self.coupled.collect(counts, update)
-        update.count(self.rows, counts["hazards"])
+        left = ~absorbing(update.old.values[self.coupled.outer.edges], self.has_ends)
+        update.count(self.rows, counts["hazards"] * left[:, None, None])
 
     def tables(self, tensors: list[torch.Tensor], chain: Chain) -> list[torch.Tensor]:
         """The hazards, and the other tables with where a state leads once it ends in place of its edges."""
@@ -120,9 +121,7 @@ def _typical_hazard(longest: int) -> float:
 
 def _check(rows: Float64Array, rest: Float64Array) -> None:
     sums = rows.sum(axis=1)
-    if (
-        wrong := (rest < 0) | ~(np.abs(sums + rest - 1) <= TOLERANCE) | ((rest > 0) & (rows[:, -1] == 0))
-    ).any():
+    if (wrong := (rest < 0) | ~(np.abs(sums + rest - 1) <= TOLERANCE)).any():
         raise ValueError(
             f"row {wrong.argmax()} of durations sums to {sums[wrong.argmax()]:.6g}, but must sum to 1. "
             "It may leave a share for longer stays, in `longer`, if its last entry is not 0."

@@ -14,7 +14,7 @@ from thmm_ext.inference.kalman.system import AXES, COVARIANCES, NAMES, as_parame
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.base import SequenceModel
 from thmm_ext.models.ldm import pykalman
-from thmm_ext.models.ldm.parameters import LinearParameters, no_priors
+from thmm_ext.models.ldm.parameters import LinearParameters
 from thmm_ext.models.ldm.stream import KalmanStream
 from thmm_ext.parameters import modules
 from thmm_ext.parameters.reader import Reader
@@ -142,19 +142,10 @@ class LinearDynamicModel(SequenceModel):
         return [path.transpose(0, 1) for path in paths] if isinstance(paths, list) else paths.transpose(1, 2)
 
     def summarize(self, X: Any, sample_weight: Any = None, priors: Any = None) -> torch.Tensor:
-        no_priors(priors)
-        scores = super().summarize(batch := as_batch(X, self.d, sample_weight, columns=self.columns))
+        scores = super().summarize(batch := as_batch(X, self.d, sample_weight, priors, self.columns))
         if self.variance_floors is None and batch.weighted_frames > 0:
             self._write(reader := self._read(), reader.parameters.floored(InMemory(batch)))
         return scores
-
-    def fit(self, X: Any, sample_weight: Any = None, priors: Any = None) -> Self:
-        no_priors(priors)
-        return super().fit(X, sample_weight)
-
-    def log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
-        no_priors(priors)
-        return super().log_probability(X)
 
     @property
     def d(self) -> int | None:

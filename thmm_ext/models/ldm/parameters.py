@@ -115,11 +115,7 @@ class LinearParameters(Trainable):
         return self.system.checksum()
 
 
-def no_priors(priors: Any) -> None:
-    if priors is not None:
-        raise ValueError("priors weigh discrete states, and a LinearDynamicModel has none. Leave them out.")
-
-
 def _unlabelled(batch: Batch) -> Batch:
-    no_priors(batch.priors)
+    if batch.priors is not None:
+        raise ValueError("priors weigh discrete states, and a LinearDynamicModel has none. Leave them out.")
     return batch

@@ -7,7 +7,7 @@ import numpy as np
 
 from thmm_ext.emissions.emission_set import draw_each
 from thmm_ext.emissions.group import Linear
-from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, IndexArray, offsets_of, spans
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, offsets_of, spans
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.inference.hmm.chain import Chain
@@ -15,7 +15,6 @@ from thmm_ext.inference.kalman.passes import Moments
 from thmm_ext.models.markov import sampling
 from thmm_ext.models.markov.network import Network
 from thmm_ext.models.markov.parameters import MarkovParameters
-from thmm_ext.parameters.probabilities import log
 
 
 class Forecast(Moments):
@@ -51,7 +50,8 @@ def forecast(
             one, past = longer.take(np.array([i])), np.full((order, d), np.nan)
             past[: lengths[i]] = one.frames[: lengths[i]][::-1][:order]
             if moves is None:
-                paths = _paths(network, one, steps, draws, rng)
+                densities = network.densities(one, FLOAT64)
+                paths = recursions.sample_onward(network.chain, densities, int(lengths[i]), steps, draws, rng)
                 drawn = sampling.draw_frames(network, paths, np.tile(past, (draws, 1, 1)), rng).swapaxes(0, 1)
                 means[i], covariances[i] = _sample_moments(drawn)
             else:
@@ -103,19 +103,6 @@ def _filtered(network: Network, one: Batch, steps: int) -> Float64Array:
     offsets = np.array([0, len(one.frames) - steps], np.int64)
     logs = recursions.log_alpha(network.chain, network.densities(one, FLOAT64), offsets)[-1]
     return logs - np.logaddexp.reduce(logs)
-
-
-def _paths(network: Network, one: Batch, steps: int, draws: int, rng: np.random.Generator) -> IndexArray:
-    """(draws, steps): the substates that follow one sequence."""
-    chain = network.chain
-    if type(chain) is not Chain:  # how long the last state has lasted matters too
-        return recursions.sample_paths(
-            chain, network.densities(one, FLOAT64), one.offsets, draws, rng
-        ).substates[:, -steps:]
-    starts = log(np.zeros(chain.starts.shape))
-    starts[chain.live] = _filtered(network, one, steps)
-    onward = network.through(replace(chain, starts=starts))
-    return sampling.draw_substates(onward, draws, steps + 1, rng)[:, 1:]
 
 
 def _moves(chain: Chain) -> Float64Array:

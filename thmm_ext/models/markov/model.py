@@ -194,9 +194,9 @@ class MarkovModel(SequenceModel):
         """Each frame's posterior over the states, (T, N), or with `components` over their components too,
         (T, N, K), where a state with fewer than K has zeros."""
         network, batch = self._decoding(X, priors, components)
-        occupancy = _posterior(network, batch)
         if not components:
-            return batch.unpack(network.by_state(occupancy))
+            return batch.unpack(_posterior(network, batch, network.by_state))
+        occupancy = _posterior(network, batch, np.asarray)
         places = np.arange(len(network.states)) - network.firsts[network.states]
         joint = np.zeros((len(occupancy), len(network.firsts), places.max() + 1), occupancy.dtype)
         joint[:, network.states, places] = occupancy
@@ -205,12 +205,12 @@ class MarkovModel(SequenceModel):
     def predict_log_proba(self, X: Any, priors: Any = None) -> PerFrame:
         """The logs of `predict_proba`, in float64."""
         network, batch = self._decoding(X, priors)
-        return batch.unpack(log(network.by_state(_posterior(network, batch, FLOAT64))))
+        return batch.unpack(_posterior(network, batch, lambda rows: log(network.by_state(rows)), FLOAT64))
 
     def predict(self, X: Any, priors: Any = None) -> PerFrame:
         """Each frame's most probable state. These need not form a possible path: see `viterbi`."""
         network, batch = self._decoding(X, priors)
-        return batch.unpack(network.by_state(_posterior(network, batch)).argmax(axis=1))
+        return batch.unpack(_posterior(network, batch, lambda rows: network.by_state(rows).argmax(axis=1)))
 
     def viterbi(self, X: Any, priors: Any = None, *, components: bool = False) -> PerFrame:
         """The states on the best joint path over states and components with memory, (T,). With `components`,
@@ -264,8 +264,10 @@ def is_sequence_model(module: Any) -> bool:
     return isinstance(module, SequenceModel | DenseHMM | SparseHMM | MarkovChain)
 
 
-def _posterior(network: Network, batch: Batch, dtype: np.dtype | None = None) -> np.ndarray:
-    scores, occupancy, _ = recursions.smooth(network.chain, network.densities(batch, dtype), batch.offsets)
+def _posterior(network: Network, batch: Batch, keep: Any, dtype: np.dtype | None = None) -> np.ndarray:
+    scores, occupancy, _ = recursions.smooth(
+        network.chain, network.densities(batch, dtype), batch.offsets, None, keep
+    )
     network.require_possible(scores, batch)
     return occupancy
 

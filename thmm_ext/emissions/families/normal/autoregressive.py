@@ -13,7 +13,7 @@ from thmm_ext.emissions.families.normal.diagonal import diagonal_log_density
 from thmm_ext.emissions.families.normal.regression import Regressions, full_log_density
 from thmm_ext.emissions.families.normal.scatter import Scatter, diagonals
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import Group
+from thmm_ext.emissions.group import Group, Linear
 from thmm_ext.emissions.routed import Routed
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference import arguments
@@ -78,8 +78,19 @@ def _shape(name: str, order: int, d: int, covariance_type: str) -> tuple[int, ..
     }[name]
 
 
+def differences(joined: Float64Array, d: int) -> Float64Array:
+    """Take the first d entries of the last axis from each later d, in place."""
+    for first in range(d, joined.shape[-1], d):
+        joined[..., first : first + d] -= joined[..., :d]
+    return joined
+
+
 class Autoregressions(Regressions):
-    """Of one order and covariance type, on frames whose past is complete."""
+    """Of one order and covariance type, on frames whose past is complete.
+
+    The regression is of x - x1 on x1, x2 - x1, x3 - x1 and so on, where x1 is the frame before. A series that lies
+    far from zero, or wanders far, then has only one large entry, and its noise is no difference of large sums.
+    """
 
     DISTRIBUTIONS = (AutoregressiveNormal,)
     PARAMETERS = {"coefficients": REAL, "bias": REAL, "covs": POSITIVE}
@@ -108,8 +119,25 @@ class Autoregressions(Regressions):
     def load(self, parameters: Parameters) -> None:
         super().load(parameters)
         self.order, noise = self.coefficients.shape[1], self.covs
-        slopes = self.coefficients.transpose(0, 2, 1, 3).reshape(self.n_columns, self.d, -1)
+        self.lags = self.coefficients.transpose(0, 2, 1, 3).reshape(self.n_columns, self.d, -1)
+        slopes = np.concatenate(
+            [self.coefficients.sum(axis=1) - np.eye(self.d), self.lags[:, :, self.d :]], axis=2
+        )
         self.regress(slopes, self.bias, noise if noise.ndim == 3 else noise[:, :, None] * np.eye(self.d))
+
+    def _joined(self, frames: Frames) -> Float64Array:
+        if "joined" not in frames.memo:
+            joined = np.concatenate(
+                [frames.past(self.order), frames.values[:, None]], axis=1, dtype=np.float64
+            )
+            frames.memo["joined"] = differences(joined.reshape(len(frames), -1), self.d)
+        return frames.memo["joined"]
+
+    def draw(self, column: int, n: int, past: Any, rng: np.random.Generator) -> Float64Array:
+        return super().draw(column, n, past, rng) + past[:, : self.order].reshape(n, -1) @ self.lags[column].T
+
+    def linear_forms(self, known: int) -> list[list[Linear] | None]:
+        return [[Linear(1.0, *form)] for form in zip(self.bias, self.lags, self.noise, strict=True)]
 
     def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
         density = full_log_density if self.covs.ndim == 3 else diagonal_log_density
@@ -122,7 +150,11 @@ class Autoregressions(Regressions):
 
     def estimate(self, statistics: Scatter, update: Update) -> None:
         slopes, bias, covs = self.maximized(statistics, update, "bias", "coefficients")
-        coefficients = slopes.reshape(self.n_columns, self.d, self.order, self.d).transpose(0, 2, 1, 3)
+        change = (
+            (slopes - self.slopes).reshape(self.n_columns, self.d, self.order, self.d).transpose(0, 2, 1, 3)
+        )
+        change[:, 0] -= change[:, 1:].sum(axis=1)
+        coefficients = self.coefficients + change
         for name, new in zip(self.PARAMETERS, (coefficients, bias, covs), strict=True):
             self.assign(
                 update,

@@ -16,7 +16,7 @@ from thmm_ext.emissions.families.normal.scatter import RIDGE, Scatter, apply, di
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Linear
 from thmm_ext.inference.autograd import patterns
-from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray, IndexArray
 from thmm_ext.inference.densities import AffineBank
 from thmm_ext.inference.updates import STARVED, variance_floors
 from thmm_ext.parameters.update import Rule, Update
@@ -47,18 +47,16 @@ class Regressions(Gaussians):
         self.bank = AffineBank(self.whiteners, slopes)
 
     def _joined(self, frames: Frames) -> Float64Array:
-        """(past, x) for each frame."""
-        if not self.order:
-            return frames.as_type(np.dtype(np.float64))
-        if "joined" not in frames.memo:
-            past = frames.past(self.order).reshape(len(frames), -1)
-            frames.memo["joined"] = np.concatenate([past, frames.values], axis=1, dtype=np.float64)
-        return frames.memo["joined"]
+        """Each frame's regressors, and then its response."""
+        return frames.as_type(FLOAT64)
 
-    def _centres(self, joined: Float64Array) -> Float64Array:
-        """A point of each column's regression plane that lies near the data."""
-        past = joined[0, : self.slopes.shape[2]]
-        return np.hstack([np.tile(past, (self.n_columns, 1)), self.intercepts + self.slopes @ past])
+    def _centres(self, joined: Float64Array, weights: FloatArray) -> Float64Array:
+        """For each column, the frame that has most weight there. Sums about a frame that is none of its own
+        would lose as many digits as that lies far away."""
+        centres, p = joined[weights[:, : self.n_columns].argmax(axis=0)], self.slopes.shape[2]
+        expected = self.intercepts + apply(self.slopes, centres[:, :p])
+        centres[:, p:] = np.where(np.isnan(centres[:, p:]), expected, centres[:, p:])
+        return centres
 
     def _gapped(
         self, joined: Float64Array
@@ -83,7 +81,7 @@ class Regressions(Gaussians):
 
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         joined, p = self._joined(frames), self.slopes.shape[2]
-        centres = self._centres(joined)
+        centres = np.hstack([np.zeros((self.n_columns, p)), self.intercepts]) if p else self.intercepts
         out = self.bank.densities(joined, centres, stride)
         if frames.gaps:
             out[np.isnan(frames.values).any(axis=1)] = 0
@@ -96,7 +94,7 @@ class Regressions(Gaussians):
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
         joined = self._joined(frames)
-        centres = self._centres(joined) if sums is None else sums.centre
+        centres = self._centres(joined, weights)
         whole = ~np.isnan(frames.values).any(axis=1) if frames.gaps else slice(None)
         added = self.bank.scatter(joined[whole], centres, weights[whole])
         for rows, k, filled, places, block in self._gapped(joined) if frames.gaps else ():
@@ -104,7 +102,7 @@ class Regressions(Gaussians):
             added[k] += (offsets.T * weight) @ offsets
             doubt = np.linalg.inv(block) * weight[:, None, None]
             np.add.at(added[k], (places[:, :, None], places[:, None, :]), doubt)
-        return Scatter(centres, added if sums is None else added + sums.sums)
+        return Scatter(centres, added) if sums is None else sums + Scatter(centres, added)
 
     def maximized(
         self, statistics: Scatter, update: Update, intercept: str, slope: str | None = None
@@ -183,10 +181,7 @@ class Regressions(Gaussians):
         return Scatter(centre, rule.moments(own, [each.about(centre).sums for each in observed], -1))
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
-        drawn = self.intercepts[column] + rng.standard_normal((n, self.d)) @ self.factors[column].T
-        if past is not None and self.order:
-            drawn += past[:, : self.order].reshape(n, -1) @ self.slopes[column].T
-        return drawn
+        return self.intercepts[column] + rng.standard_normal((n, self.d)) @ self.factors[column].T
 
     def linear_forms(self, known: int) -> list[list[Linear] | None]:
         return [[Linear(1.0, *form)] for form in zip(self.intercepts, self.slopes, self.noise, strict=True)]

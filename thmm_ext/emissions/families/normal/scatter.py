@@ -12,7 +12,7 @@ RIDGE = 1e-11  # toward the old coefficients, which then stay wherever the data 
 
 @dataclass
 class Scatter:
-    """Weighted outer products of (past - centre, x - centre, 1), for each column."""
+    """Weighted outer products of (regressors - centre, response - centre, 1), for each column."""
 
     centre: Float64Array  # (columns, entries)
     sums: Float64Array  # (columns, entries + 1, entries + 1)
@@ -23,9 +23,8 @@ class Scatter:
         return Scatter(centre, sums + sums[:, :, -1:] * shift[:, None, :])
 
     def __add__(self, other: "Scatter") -> "Scatter":
-        if not self.sums[:, -1, -1].any():
-            return other
-        return Scatter(self.centre, self.sums + other.about(self.centre).sums)
+        heavier = np.where(self.sums[:, -1:, -1] >= other.sums[:, -1:, -1], self.centre, other.centre)
+        return Scatter(heavier, self.about(heavier).sums + other.about(heavier).sums)
 
     def __mul__(self, factor: Any) -> "Scatter":
         return Scatter(self.centre, self.sums * factor)

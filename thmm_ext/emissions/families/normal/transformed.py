@@ -2,29 +2,30 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from pomegranate.distributions import HalfNormal, LogNormal
+from scipy.special import softmax
 
 from thmm_ext.emissions.emission_set import emission_set
 from thmm_ext.emissions.families.normal.full import Normals
+from thmm_ext.emissions.families.normal.scatter import Scatter
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import Group
+from thmm_ext.emissions.group import Group, widened
 from thmm_ext.emissions.window import Window
-from thmm_ext.inference.batch import FLOAT64, FloatArray
+from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray
 from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.record import Node, Parameters, Scope
 from thmm_ext.parameters.update import Update
 
+MOST_SIGNS = 10
+
 
 class Transformed(Group):
     """A node's one part is the Gaussian."""
-
-    @staticmethod
-    def changed(frames: Frames) -> Frames:
-        return frames
 
     def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
         super().__init__(nodes, names, parameters)
@@ -37,9 +38,6 @@ class Transformed(Group):
     def load(self, parameters: Parameters) -> None:
         self.inner = self.inner.at(parameters)
 
-    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
-        return self.inner.accumulate(sums, self.changed(frames), weights)
-
     def statistics(self, sums: Any, dtype: np.dtype) -> Any:
         return self.inner.statistics(sums, dtype)
 
@@ -48,7 +46,7 @@ class Transformed(Group):
 
 
 class LogNormals(Transformed):
-    """Gaussians of log x. As in pomegranate, the density is that of log x."""
+    """Gaussians of log x. The density is that of x, where pomegranate leaves out its factor 1 / x."""
 
     DISTRIBUTIONS = (LogNormal,)
 
@@ -72,18 +70,26 @@ class LogNormals(Transformed):
         return super().placeholders(node, cls.changed(frames), parameters)
 
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
-        return self.inner.evaluate(self.changed(frames), dtype, stride)
+        rows = self.inner.evaluate(logs := self.changed(frames), dtype, stride)
+        rows[:, : self.n_columns] -= np.nansum(logs.values, axis=1, keepdims=True)
+        return rows
+
+    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
+        return self.inner.accumulate(sums, self.changed(frames), weights)
 
     def tracked(self, tensors: list[torch.Tensor], window: Window) -> torch.Tensor:
         logs = torch.where(window.values.isnan(), math.nan, window.values.nan_to_num(1.0).log())
-        return self.inner.tracked(tensors, window._replace(values=logs))
+        return self.inner.tracked(tensors, window._replace(values=logs)) - logs.nansum(dim=1, keepdim=True)
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return np.exp(self.inner.draw(column, n, past, rng))
 
 
 class HalfNormals(Transformed):
-    """Gaussians about 0. As in pomegranate, a frame's density is doubled once."""
+    """The absolute values of a Gaussian's features: the density sums the Gaussian's over every choice of signs.
+
+    pomegranate doubles a Gaussian's density once, whatever the number of features, and also where x < 0.
+    """
 
     DISTRIBUTIONS = (HalfNormal,)
 
@@ -98,14 +104,52 @@ class HalfNormals(Transformed):
         zeros = {node.parts[0].slots["means"]: np.zeros(frames.values.shape[1])}
         return super().placeholders(node, mirrored, parameters) | zeros
 
+    @property
+    def signs(self) -> Float64Array:
+        """(choices, features). Where features are independent and centred, one choice stands for all."""
+        inner: Any = self.inner
+        if not inner.means.any() and (inner.covs.ndim == 2 or not np.triu(inner.covs, 1).any()):
+            return np.ones((1, inner.d))
+        if inner.d > MOST_SIGNS:
+            raise ValueError(
+                f"{self.names[0]} is a HalfNormal with correlations or means, which can have at most {MOST_SIGNS} "
+                'features. Use covariance_type="diag".'
+            )
+        return np.array(list(product([1.0, -1.0], repeat=inner.d)))
+
+    def _signed(self, frames: Frames) -> tuple[list[Frames], Float64Array]:
+        """The frames under each choice of signs, and (choices, frames, columns) log densities."""
+        signed = [Frames(frames.values * signs, frames.gaps, place=frames.place) for signs in self.signs]
+        return signed, np.array([self.inner.evaluate(own, FLOAT64, 0)[:, : self.n_columns] for own in signed])
+
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
-        rows = self.inner.evaluate(frames, dtype, stride)
-        rows[~np.isnan(frames.values).all(axis=1), : self.n_columns] += np.log(2)
-        return rows
+        logs, seen = self._signed(frames)[1], (~np.isnan(frames.values)).sum(axis=1, keepdims=True)
+        mean = np.logaddexp.reduce(logs) - np.log(len(logs))
+        negative = (frames.values < 0).any(axis=1, keepdims=True)
+        return widened(np.where(negative, -np.inf, mean + seen * np.log(2)), dtype, stride)
 
     def tracked(self, tensors: list[torch.Tensor], window: Window) -> torch.Tensor:
-        seen = ~window.values.isnan().all(dim=1, keepdim=True)
-        return self.inner.tracked(tensors, window) + math.log(2) * seen.double()
+        X, signs = window.values, torch.from_numpy(self.signs)
+        logs = torch.stack([self.inner.tracked(tensors, window._replace(values=X * own)) for own in signs])
+        mean = (
+            logs.logsumexp(dim=0) - math.log(len(logs)) + math.log(2) * (~X.isnan()).sum(dim=1, keepdim=True)
+        )
+        return mean.masked_fill((X < 0).any(dim=1, keepdim=True), -math.inf)
+
+    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
+        weights = weights[:, : self.n_columns] * ~(frames.values < 0).any(axis=1, keepdims=True)
+        signed, logs = self._signed(frames)
+        for own, shares in zip(signed, softmax(logs, axis=0), strict=True):
+            sums = self.inner.accumulate(sums, own, widened(weights * shares, FLOAT64))
+        return sums
+
+    def collect(self, statistics: Any, update: Update) -> None:
+        if (
+            isinstance(statistics, Scatter) and len(self.signs) == 1
+        ):  # the other choices cancel its correlations
+            statistics = statistics.about(np.zeros(statistics.centre.shape))
+            statistics = Scatter(statistics.centre, statistics.sums * np.eye(statistics.sums.shape[1]))
+        super().collect(statistics, update)
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return np.abs(self.inner.draw(column, n, past, rng))
