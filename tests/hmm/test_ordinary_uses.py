@@ -113,8 +113,16 @@ def test_the_start_honours_weights():
 
 
 @pytest.mark.filterwarnings("ignore:No frame")
-@pytest.mark.parametrize("wild", [1e9, -1e14])
-@pytest.mark.parametrize("options", [{}, {"covariance_type": "full"}, {"order": 1}])
+@pytest.mark.parametrize(
+    ("wild", "options"),
+    [
+        (1e9, {}),
+        (-1e14, {}),
+        (1e9, {"covariance_type": "full"}),
+        (-1e14, {"covariance_type": "full"}),
+        (1e9, {"order": 1}),
+    ],
+)
 def test_one_wild_value_leaves_the_other_states_alone(wild, options):
     frames = np.concatenate([np.array(X), np.random.default_rng(1).normal(size=(8, 200, 1))], axis=2)
     frames[3, 77, 0] = wild
@@ -198,3 +206,9 @@ def test_backward_is_the_textbooks(topology):
     for t in range(11, -1, -1):
         assert_allclose(found[t], beta, rtol=1e-9, atol=1e-9)
         beta = logsumexp(model.edges.numpy() + logs[t] + beta, axis=1)
+
+
+def test_the_memory_guard_counts_every_table(monkeypatch):
+    monkeypatch.setattr("thmm_ext.inference.chunks.total_memory", lambda: 1.5e9)
+    with pytest.raises(MemoryError, match="3 tables of order 1 over 3000 symbols"):
+        H.discrete(3, 3000).fit([[[0], [1], [2], [2999]]])

@@ -66,6 +66,8 @@ def test_dense_hmm_methods_match_pomegranate(instruction_set, kind):
     rng = np.random.default_rng(0)
     states, table, starts = STATES[kind](rng), rows(rng, 4, 5), rows(rng, 4)
     peer = DenseHMM(copy.deepcopy(states), table[:, :4], starts, table[:, 4]).double()
+    for state in peer.distributions if kind == "lognormal" else ():  # pomegranate leaves out the factor 1 / x
+        state.log_probability = lambda X, own=state.log_probability: own(X) - X.log().sum(dim=1)
     model = te.TemporalHMM(states, table[:, :4], starts, table[:, 4])
     X = torch.tensor(rng.integers(1, 6, (9, 40, 3)))
     X = (

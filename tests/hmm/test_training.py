@@ -252,9 +252,9 @@ def test_frozen_and_tied_parameters():
 
 
 def test_restarts_keep_the_best():
-    X = np.random.default_rng(0).uniform(size=(5, 60, 2))
+    X = np.random.default_rng(0).uniform(size=(5, 60, 4))
     found = [
-        te.TemporalGMM.gaussian(7, n_init=n, random_state=1).fit(X).history.objective[-1] for n in (1, 3, 6)
+        te.TemporalGMM.gaussian(9, n_init=n, random_state=1).fit(X).history.objective[-1] for n in (1, 3, 6)
     ]
     assert found[0] <= found[1] <= found[2] and found[0] < found[2]
 

@@ -145,9 +145,8 @@ def test_each_fault_is_caught(fault):
         check_emission(FAULTS[fault](), X[:5])
 
 
-def test_stock_lognormal_is_the_density_of_log_x_and_so_fails():
-    with pytest.raises(AssertionError, match=r"integrates to about 4\.[45]"):  # exp(1 + 1/2)
-        check_emission(dist.LogNormal([1.0], [1.0], covariance_type="diag"))
+def test_a_lognormal_is_a_density_of_x():
+    check_emission(dist.LogNormal([1.0], [1.0], covariance_type="diag"))
 
 
 def test_an_emission_without_parameters_needs_data():

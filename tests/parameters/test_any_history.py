@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from numpy.testing import assert_allclose
@@ -149,6 +149,7 @@ def test_a_model_is_its_visible_parameters(kind):
         "deadline": None,
         "suppress_health_check": list(HealthCheck),
         "database": None,
+        "phases": [Phase.generate],  # shrinking a history takes many minutes
     }
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         run_state_machine_as_test(

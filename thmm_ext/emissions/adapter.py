@@ -244,6 +244,9 @@ class Adapter(Family):
                 tensor.data = value
             if not stock.is_initialized(leaf):  # it has parameters now, whether or not it says so
                 leaf._initialized = True
+        for k, number in self.trained.items():
+            if not fed[k]:
+                stock.forget_sums(update.modules[number])
 
     def revised(self, observed: Sequence[Any], rule: Rule, past: Any = None) -> Any:
         if not (rule.drawn and observed[0].parts):

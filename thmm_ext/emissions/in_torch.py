@@ -77,7 +77,7 @@ class ExponentialFamily(InTorch):
         raise NotImplementedError
 
     def base(self, X: torch.Tensor) -> torch.Tensor | None:
-        """(frames, features), and 0 at x = 1, which stands in gaps."""
+        """(frames, features)."""
         return None
 
     def moments(self) -> tuple[Float64Array, Float64Array]:
@@ -95,8 +95,10 @@ class ExponentialFamily(InTorch):
 
     def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
         logs = torch.cat(self.natural(**parameters), dim=1) @ self._features(window)
-        base = self.base(self.filled(window)[0])
-        return with_zeros(logs if base is None else logs + base.sum(dim=1)).T
+        X, seen = self.filled(window)
+        if (base := self.base(X)) is not None:
+            logs = logs + (base if seen is None else base.where(seen > 0, 0)).sum(dim=1)
+        return with_zeros(logs).T
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Float64Array:
         own = torch.from_numpy(weights[:, : self.n_columns].astype(FLOAT64))

@@ -55,6 +55,9 @@ class NeuralNormal(ConditionalEmission):
         kept = sample_weight > NEGLIGIBLE * sample_weight.max()
         self._held = [*self._held, (X[kept], past[kept], sample_weight[kept])]
 
+    def _reset_cache(self) -> None:
+        self._held = []
+
     def from_summaries(self) -> None:
         held, self._held = self._held, []
         if not sum(len(part[0]) for part in held):

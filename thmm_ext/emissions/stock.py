@@ -45,11 +45,12 @@ def refresh(module: Any, keep_sums: bool = False, tracked: bool = False) -> None
 
 def forget_sums(module: Any) -> None:
     """Clear what `summarize` has added, where a distribution follows pomegranate's convention for that."""
-    reset = getattr(type(module), "_reset_cache", Distribution._reset_cache)
-    if has_stock_cache(module):
-        refresh(module)
-    elif reset is not Distribution._reset_cache and is_initialized(module):
-        reset(module)
+    for part in modules.walk(module):
+        reset = getattr(type(part), "_reset_cache", Distribution._reset_cache)
+        if has_stock_cache(part):
+            refresh(part)
+        elif reset is not Distribution._reset_cache and getattr(part, "has_parameters", is_initialized(part)):
+            reset(part)
 
 
 def settle(module: Any, n_features: int | None, initialized: bool = True) -> None:

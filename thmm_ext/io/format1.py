@@ -97,8 +97,11 @@ def _ldm(state: State) -> State:
 def _conditional(state: State) -> State:
     """Its prior was training frames. A Gaussian's depends only on their moments, which other frames can have."""
     frames, initial = state.pop("typical_frames", None), state.get("initial")
-    if frames is None or type(initial).__name__ != "Normal" or np.isnan(frames).all(axis=0).any():
+    if frames is None or np.isnan(frames).all(axis=0).any():
         return state
+    if type(initial).__name__ != "Normal":
+        complete = frames[~np.isnan(frames).any(axis=1)]
+        return state | {"prior_frames": complete if len(complete) else None}
     mean, noise = np.nanmean(frames, axis=0), np.random.default_rng(0).standard_normal(frames.shape)
     basis, root = np.linalg.qr(noise - noise.mean(axis=0))[0], np.linalg.qr(np.nan_to_num(frames - mean))[1]
     return state | {"prior_frames": mean + basis @ root}
@@ -216,7 +219,7 @@ def _origins(reader: Any, given: State, by_factory: bool) -> State:
     for i, path in enumerate(reader.module_paths):
         with suppress(LookupError, AttributeError, TypeError):
             modules[i] = part(path)
-    return origins.between(reader, present.replace(values, modules=tuple(modules)), present)
+    return origins.between(reader, present.replace(values, modules=tuple(modules)), present, {})
 
 
 def _convert_summaries(value: Any) -> None:

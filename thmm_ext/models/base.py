@@ -93,6 +93,14 @@ class SequenceModel(Distribution):
     def _set(self, **settings: Any) -> None:
         self.__dict__.update({name: self.SETTINGS[name](name, value) for name, value in settings.items()})
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("inertia", "frozen") and isinstance(
+            value, int | float
+        ):  # pomegranate holds them as tensors
+            kind = torch.bool if name == "frozen" else torch.float64
+            value = torch.tensor(arguments.amount(name, float(value)), dtype=kind, device=self.device)
+        super().__setattr__(name, value)
+
     def _read(self) -> Reader:
         """The model as it is now, whether or not it has all its parameters."""
         reader = Reader()
@@ -326,7 +334,7 @@ class SequenceModel(Distribution):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))
-        modules.copy_tensors(self, memo)
+        modules.prepare_copy(self, memo)
         kind: Any = type_before_parametrizations(self)
         twin.__setstate__(copy.deepcopy(kind.__getstate__(self), memo))
         return twin

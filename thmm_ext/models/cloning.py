@@ -6,15 +6,14 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from sklearn.utils import InputTags, Tags, TargetTags
 
 from thmm_ext.parameters import origins
+from thmm_ext.parameters.modules import members
 
 # Changing one of these keeps the model's parameters; changing any other argument builds it anew.
 TRAINING_OPTIONS = frozenset({"max_iter", "tol", "verbose", "n_init", "random_state"})
-# Factories hand these on to the distributions that they make.
-PASSED_ON = frozenset({"inertia", "frozen", "shared"})
-
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -54,7 +53,7 @@ def untrained(model: Any) -> Any:
 
 
 def arguments_of(model: Any) -> dict[str, Any]:
-    given = origins.untrained(model._origins, model._read())
+    given = (reader := model._read()).parameters.replace(origins.untrained_values(model._origins, reader))
     found = {name: getattr(model, name) for name in model.SETTINGS}
     found |= {name: getattr(model, name).item() for name in ("inertia", "frozen", "check_data")}
     for name, as_argument in model.GIVEN.items():
@@ -63,7 +62,7 @@ def arguments_of(model: Any) -> dict[str, Any]:
     if model._factory is not None:
         return found | model._factory[1]
     if "distributions" in model._modules:
-        found["distributions"] = None if model.distributions is None else list(model.distributions)
+        found["distributions"] = None if model.distributions is None else list(untrained(model).distributions)
     return found
 
 
@@ -74,6 +73,7 @@ def change(model: Any, params: dict[str, Any]) -> None:
     known = arguments_of(fresh)
     if unknown := sorted(params.keys() - known.keys()):
         raise ValueError(f"{type(model).__name__} has no argument {unknown[0]!r}. It has {sorted(known)}.")
+    params = {name: value for name, value in params.items() if not _same(value, known[name])}
     ours = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("thmm_ext."))
     factory, shaping = fresh._factory or (None, {})
     rebuilt = (ours if factory is None else getattr(ours, factory))(**known | params)
@@ -85,8 +85,10 @@ def change(model: Any, params: dict[str, Any]) -> None:
             if known[name] is not None
         }
     )
-    passed_on = PASSED_ON | {"smoothing"} if factory == "discrete" else PASSED_ON
-    if factory is not None and params.keys().isdisjoint(passed_on | shaping.keys()):
+    if reshaping := sorted(params.keys() & {*shaping, "shared"} if factory else ()):
+        _require_unedited(fresh, reshaping[0])
+    elif factory is not None:
+        _pass_on(params, rebuilt.distributions, fresh.distributions)
         rebuilt._modules["distributions"] = fresh.distributions
     rebuilt._parameters["_device"] = fresh._device
     state = rebuilt.to(model.device).__getstate__() | {"name": model.name}
@@ -97,3 +99,35 @@ def change(model: Any, params: dict[str, Any]) -> None:
     ):  # in place, for a model that holds this one is watching
         vars(model)[group].update(state.pop(group))
     vars(model).update({name: value for name, value in state.items() if "hook" not in name})
+
+
+def _same(new: Any, old: Any) -> bool:
+    if isinstance(old, np.ndarray):
+        return isinstance(new, np.ndarray) and np.array_equal(new, old)
+    return isinstance(new, str | int | float | None) and new == old
+
+
+def _pass_on(params: dict[str, Any], made: Any, kept: Any) -> None:
+    """Give the states that are kept what a factory hands on to those that it makes."""
+    names = [
+        {"smoothing": "pseudocount"}.get(name, name)
+        for name in params.keys() & {"inertia", "frozen", "smoothing"}
+    ]
+    for new, old in zip(members(made), members(kept), strict=False):
+        for name in names if type(new) is type(old) else ():
+            if hasattr(new, "_origins") != (name == "pseudocount") and hasattr(new, name):
+                setattr(old, name, getattr(new, name))
+
+
+def _require_unedited(model: Any, name: str) -> None:
+    record = model._read().parameters
+    given = [
+        slot.path
+        for slot, value in zip(record.slots, record.values, strict=True)
+        if "." in slot.path and slot.domain and value is not None
+    ]
+    if given or record.modules:
+        raise ValueError(
+            f"A new {name} builds other distributions, which would lose {given[0] if given else 'those given'}. "
+            "Build a model for each value instead."
+        )

@@ -1,8 +1,8 @@
-"""Walking, copying and comparing the torch modules that users hold."""
+"""Walking and copying the torch modules that users hold."""
 
 import copy
-import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -46,68 +46,57 @@ def inertia_of(module: Any) -> float:
 
 
 @torch.inference_mode(False)
-def copy_tensors(module: Module, memo: dict[int, Any]) -> None:
-    """Put copies of a module's tensors in `deepcopy`'s memo. torch's own copy drops `parameter.frozen`, refuses
-    a tensor that has a graph, and takes twenty times as long."""
-    for part in walk(module):
+def prepare_copy(module: Module, memo: dict[int, Any]) -> None:
+    """Put in `deepcopy`'s memo what it would copy wrongly. torch's own copy of a tensor drops `parameter.frozen`,
+    refuses one that has a graph, and takes twenty times as long."""
+    inside = list(walk(module))
+    for part in inside:
         for tensor in tensors_of(part).values():
             if id(tensor) not in memo and (type(tensor) is Parameter or tensor.grad_fn or not tensor.ndim):
                 twin = tensor.detach().clone()
                 twin = Parameter(twin, False) if type(tensor) is Parameter else twin
                 memo[id(tensor)] = twin.requires_grad_(tensor.requires_grad and tensor.is_leaf)
                 vars(twin).update(vars(tensor))
+    functions = [f for part in inside for f in _functions(vars(part).values()) if id(f) not in memo]
+    if functions:
+        _rebind(
+            functions,
+            {id(x) for part in inside for x in (part, *part._parameters.values()) if x is not None},
+            memo,
+        )
+
+
+def _functions(values: Iterable[Any]) -> Iterator[FunctionType]:
+    for value in values:
+        if type(value) is FunctionType:
+            yield value
+        elif isinstance(value, dict | list | tuple) and value:
+            held = value.values() if isinstance(value, dict) else value
+            yield from (f for f in held if type(f) is FunctionType)
+
+
+def _rebind(functions: list[FunctionType], own: set[int], memo: dict[int, Any]) -> None:
+    """`deepcopy` shares functions, so that in a copy a lambda over `self` would read the original."""
+    pending = []
+    for old in functions:
+        cells = [CellType() if id(cell.cell_contents) in own else cell for cell in old.__closure__ or ()]
+        emptied = [pair for pair in zip(cells, old.__closure__ or (), strict=True) if pair[0] is not pair[1]]
+        if emptied or not own.isdisjoint(map(id, old.__defaults__ or ())):
+            new = memo[id(old)] = FunctionType(old.__code__, old.__globals__, None, None, tuple(cells))
+            new.__kwdefaults__ = old.__kwdefaults__
+            pending.append((new, old, emptied))
+    for new, old, emptied in pending:
+        for cell, original in emptied:
+            cell.cell_contents = copy.deepcopy(original.cell_contents, memo)
+        if old.__defaults__:
+            new.__defaults__ = tuple(copy.deepcopy(x, memo) if id(x) in own else x for x in old.__defaults__)
 
 
 @torch.inference_mode(False)
 def copied(modules: Any) -> Any:
-    """A deep copy of a module, or of a tuple of them."""
+    """A deep copy of a module, or of a tuple of modules and whatever else refers to them."""
     memo: dict[int, Any] = {}
     for module in modules if isinstance(modules, tuple) else [modules]:
-        copy_tensors(module, memo)
+        if isinstance(module, Module):
+            prepare_copy(module, memo)
     return copy.deepcopy(modules, memo)
-
-
-def adopt(modules: Sequence[Module], twins: Sequence[Module], apart: Collection[int]) -> None:
-    """Give each module its twin's state in place, so that ties and the caller's references hold.
-
-    Parts whose ids are in `apart` stay as they are.
-    """
-    memo: dict[int, Any] = {}
-    pairs = []
-
-    def pair(module: Module, twin: Module) -> None:
-        memo[id(twin)] = module
-        if id(module) in apart:
-            return
-        pairs.append((module, twin))
-        own, inner = tensors_of(module), parts(module)
-        for name, theirs in tensors_of(twin).items():
-            ours = own.get(name)
-            if ours is not None and ours.is_leaf and (isinstance(ours, Parameter) or ours.requires_grad):
-                ours.data, memo[id(theirs)] = theirs.detach().clone().to(ours.device), ours
-        for name, part in parts(twin).items():
-            if type(inner.get(name)) is type(part):
-                pair(inner[name], part)
-
-    for module, twin in zip(modules, twins, strict=True):
-        pair(module, twin)
-    for twin in twins:
-        copy_tensors(twin, memo)
-    for module, state in [(module, copy.deepcopy(vars(twin), memo)) for module, twin in pairs]:
-        vars(module).clear()
-        vars(module).update(state)
-
-
-def checksum(module: Module) -> int:
-    """Of the numbers that a module holds under public names, and of their frozen flags."""
-    total = 0
-    for part in walk(module):
-        for name, value in sorted((vars(part) | tensors_of(part)).items()):
-            if name.startswith("_") or name in ("training", "d"):
-                continue
-            if isinstance(value, torch.Tensor):
-                total += bool(getattr(value, "frozen", False))
-                value = value.detach().to_dense().double().cpu().numpy()
-            if isinstance(value, int | float | np.number | np.ndarray) and np.asarray(value).dtype != object:
-                total = zlib.crc32(np.asarray(value).tobytes(), total)
-    return total

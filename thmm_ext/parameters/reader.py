@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from thmm_ext.parameters import modules
+from thmm_ext.parameters import attributes, modules
 from thmm_ext.parameters.domains import Domain
 from thmm_ext.parameters.record import Node, Parameters, Scope, Slot
 
@@ -182,15 +182,20 @@ class Reader:
 
     # Writing
 
+    def differences(self, other: Parameters) -> list[attributes.Changes]:
+        """What would make each of the model's `modules` as it is in another record."""
+        if not self._modules:
+            return []
+        return attributes.differences(self._modules, other.modules, {id(part) for part, _ in self.settled})
+
     @torch.inference_mode(False)
     @torch.no_grad()
     def write(self, new: Parameters) -> None:
         """Put what differs from `parameters` in the model. A Parameter stays the same object but gets new
         memory, since its old memory may be a view of the caller's data."""
-        changed = [i for i, old in enumerate(self._modules) if new.modules[i] is not old]
-        if changed:
-            apart = {id(module) for module, _ in self.settled}
-            modules.adopt([self._modules[i] for i in changed], [new.modules[i] for i in changed], apart)
+        if changed := not all(map(is_, new.modules, self._modules)):
+            for module, changes in zip(self._modules, self.differences(new), strict=True):
+                attributes.apply(module, changes)
         written = set()
         for i, (held, value) in enumerate(zip(self._sources, new.values, strict=True)):
             if value is self.values[i]:

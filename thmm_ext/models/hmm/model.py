@@ -21,6 +21,7 @@ from thmm_ext.models.markov import estimators, sampling
 from thmm_ext.models.markov.model import MarkovModel
 from thmm_ext.models.markov.network import Network
 from thmm_ext.models.markov.parameters import tracked_scores
+from thmm_ext.parameters import origins
 from thmm_ext.parameters.modules import as_parameter
 from thmm_ext.parameters.probabilities import as_probabilities, check_sums, log
 from thmm_ext.parameters.reader import Reader
@@ -163,6 +164,16 @@ class TemporalHMM(MarkovModel, DenseHMM):
     def _show_defaults(self) -> None:
         if self.topology == "left-right":
             self._write(reader := self._read(), reader.parameters.with_chain())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "topology" or value == self.topology:
+            return super().__setattr__(name, value)
+        # The chain starts again from the new topology's defaults, apart from what the user gave.
+        reader = self._read()
+        self._set(topology=value)
+        given, chain = origins.untrained_values(self._origins, reader), reader.parameters.root.slots.values()
+        self._write(reader, reader.parameters.replace({i: given[i] for i in chain if i in given}))
+        self._show_defaults()
 
     def add_distribution(self, distribution: Any) -> None:
         self.add_distributions([distribution])

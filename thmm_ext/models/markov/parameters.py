@@ -17,7 +17,7 @@ from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.updates import STARVED
 from thmm_ext.models.markov import estimators
 from thmm_ext.models.markov.network import Network
-from thmm_ext.parameters import modules
+from thmm_ext.parameters import attributes
 from thmm_ext.parameters.probabilities import log
 from thmm_ext.parameters.record import Node
 from thmm_ext.parameters.update import Rule, Update
@@ -162,12 +162,14 @@ class MarkovParameters(Trainable):
         """Statistics carry their own centres, so only the structure matters, and the modules that they copy."""
         if "outline" not in self._derived:
             self._derived["outline"] = zlib.crc32(repr(self._outline(self.root)).encode())
-        return self._derived["outline"] + sum(map(modules.checksum, self.modules))
+        return self._derived["outline"] + sum(map(attributes.checksum, self.modules))
 
     def _outline(self, node: Node) -> list[Any]:
         parts = [entry for part in node.parts for entry in self._outline(part)]
         names = sorted(name for name in node.slots if name in getattr(node.kind, "PARAMETERS", ()))
-        return [(names, node.settings.get("temporal"), parts)] * node.size
+        repeats = len(node.parts) - len(set(map(id, node.parts)))
+        form = node.settings.get("temporal"), node.settings.get("max_duration"), repeats
+        return [(names, *form, parts)] * node.size
 
 
 def tracked_scores(

@@ -52,7 +52,11 @@ def best_start(batch: Batch, candidates: list[IndexArray], start: Callable[[Inde
     if len(candidates) == 1:
         return start(candidates[0])
     trial = InMemory(InMemory(batch).sample(TRIAL_FRAMES))
+    # `replace` with a field gives a record without its networks, which may hold large tables.
+    starts = (one.replace(root=one.root) for one in map(start, candidates))
     return max(
-        map(start, candidates),
-        key=lambda one: run_em(one, trial, TRIAL_ITERATIONS, None).history.objective[-1],
+        starts,
+        key=lambda one: run_em(one.replace(root=one.root), trial, TRIAL_ITERATIONS, None).history.objective[
+            -1
+        ],
     )

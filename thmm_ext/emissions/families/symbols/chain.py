@@ -10,7 +10,6 @@ from thmm_ext.emissions.compiled import CompiledEmission
 from thmm_ext.emissions.families.symbols.tables import Tables
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Float64Array
-from thmm_ext.inference.chunks import require_memory
 from thmm_ext.parameters.domains import LOG_PROBABILITIES
 from thmm_ext.parameters.modules import as_parameter
 from thmm_ext.parameters.probabilities import as_logs
@@ -84,7 +83,6 @@ class SymbolChains(Tables):
 
     @classmethod
     def even(cls, node: Node, n: int, d: int) -> dict[str, Any]:
-        require_memory(64 * n * n, f"A table of pairs of {n} symbols")
         return {"starts": np.full(n, -np.log(n)), "edges": np.full((n, n), -np.log(n))}
 
     def logs(self, log: Any, join: Any, **parameters: Any) -> Any:

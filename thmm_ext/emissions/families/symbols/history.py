@@ -8,7 +8,6 @@ from thmm_ext.emissions.families.symbols.chain import TemporalCategorical
 from thmm_ext.emissions.families.symbols.tables import Tables, count_histories
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Float64Array
-from thmm_ext.inference.chunks import require_memory
 from thmm_ext.parameters.domains import LOG_PROBABILITIES
 from thmm_ext.parameters.modules import as_parameter
 from thmm_ext.parameters.probabilities import as_logs
@@ -51,8 +50,7 @@ class SymbolHistories(Tables):
 
     @classmethod
     def even(cls, node: Node, n: int, d: int) -> dict[str, Any]:
-        rows = count_histories(n, order := node.settings["order"])
-        require_memory(256 * d * rows * n, f"A table of order {order} over {n} symbols")
+        rows = count_histories(n, node.settings["order"])
         return {"edges": np.full((d, rows, n), -np.log(n))}
 
     def logs(self, log: Any, join: Any, **parameters: Any) -> Any:

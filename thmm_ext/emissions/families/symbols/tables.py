@@ -13,12 +13,14 @@ from thmm_ext.emissions.group import Group
 from thmm_ext.emissions.window import Window
 from thmm_ext.emissions.window import log as tracked_log
 from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.densities import TableBank
 from thmm_ext.parameters.probabilities import check_sums
 from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.record import Node, Parameters, Scope
 
 MOST_SYMBOLS = 1 << 24
+TABLE_BYTES, SHARED_BYTES = 144, 64  # the peak of a fit, for each entry: in each table, and once for all
 
 
 def symbols_of(frames: Frames, n_symbols: int) -> IndexArray:
@@ -73,7 +75,14 @@ class Tables(Family):
         if (n := parameters.value(node, "alphabet")) is None:
             symbols_of(frames, MOST_SYMBOLS)
             n = min(largest.max(initial=0) // 1 + 1, MOST_SYMBOLS)
-        guesses = cls.even(node, int(n), frames.values.shape[1]) | {"alphabet": np.array(float(n))}
+        n, d = int(n), frames.values.shape[1]
+        if order := node.settings.get("order"):
+            tables = len({id(other) for other in parameters.root.walk() if other.kind is cls})
+            size = (SHARED_BYTES + TABLE_BYTES * tables) * d * count_histories(n, order) * n
+            require_memory(
+                size, f"Training {tables} table{'s' * (tables > 1)} of order {order} over {n} symbols"
+            )
+        guesses = cls.even(node, n, d) | {"alphabet": np.array(float(n))}
         return {node.slots[name]: value for name, value in guesses.items()}
 
     @classmethod
