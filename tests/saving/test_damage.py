@@ -80,7 +80,7 @@ def test_added_bytes_a_newer_version_and_wrong_paths(path):
     ids=str,
 )
 def test_a_header_cannot_ask_for_other_classes_or_more_memory(path, tree):
-    container.write(path, {"model": tree}, ARRAYS)
+    container.write(path, {"model": tree}, ARRAYS, overwrite=True)
     refused(path, path.read_bytes())
 
 
@@ -92,7 +92,7 @@ def slots(tree):
 
 
 def outcome(path, tree):
-    container.write(path, {"model": tree}, ARRAYS)
+    container.write(path, {"model": tree}, ARRAYS, overwrite=True)
     try:
         return te.load(path)
     except ValueError as error:

@@ -3,10 +3,8 @@
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 from unicodedata import category
 
@@ -52,18 +50,3 @@ def writing() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, stop_at_once)
-
-
-def check_writable(path: Path) -> None:
-    """Find out now, not after the work, whether the file can be made."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        raise ValueError(f"{path}: this is a folder or a device. Give the name of a file.")
-    if target.exists() and not os.access(target, os.W_OK):
-        raise ValueError(f"{path}: this file is read-only. Give another name with -o.")
-    try:
-        tempfile.TemporaryFile(dir=target.parent).close()
-    except OSError as error:
-        raise ValueError(
-            f"{path}: cannot write in {path.parent} ({error.strerror}). Give another place with -o."
-        ) from None

@@ -13,7 +13,7 @@ from thmm_ext.speech import class_corpus
 
 def run(options: Namespace) -> None:
     front_end, failures = read_header(options.model, whole="enroll")[0], Failures()
-    check_model_path(options.output)
+    check_model_path(options.output, options.force)
     paths, labels = class_corpus(options.corpus, split_of(options.corpus, "train", options.split))
     check_bandwidth(front_end, paths)
     read, model = read_frames(front_end, paths, failures), read_model(options.model)
@@ -28,7 +28,7 @@ def run(options: Namespace) -> None:
     numbers = [number for own in members.values() for number in own]
     model.classifier.enroll(read.take(numbers), [labels[number] for number in numbers])
     with writing():
-        te.save(model, options.output)
+        te.save(model, options.output, overwrite=options.force)
     say(
         f"Enrolled {len(members)} class(es) from {len(numbers)} recordings, which makes "
         f"{len(model.classifier.classes_)}. Saved {printable(options.output)}."

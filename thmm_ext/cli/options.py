@@ -34,7 +34,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     _training(command("train", "train", "train a classifier on a folder of recordings"))
     add = command("enroll", "enroll", "add classes to a model, without its old recordings")
     add("corpus", type=Path, metavar="DIR", help="a folder of audio for each new class")
-    add("-o", "--output", type=Path, required=True, metavar="NEW", help="the model file to write")
+    _model_output(add, "NEW")
     add("--split", metavar="NAME", help="of a corpus that is divided (train)")
     _evaluation(command("eval", "evaluate", "measure a model's error rate on a folder of recordings"))
     add = command("predict", "predict", "label recordings, or the segments in them")
@@ -52,7 +52,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def _training(add: Any) -> None:
     _corpus(add, "train")
-    add("-o", "--output", type=Path, required=True, metavar="MODEL", help="the model file to write")
+    _model_output(add, "MODEL")
     names = f"auto (the default), {', '.join(MODELS)}; or several to combine, as in gmm-hmm,ldm"
     add("--model", type=_models, metavar="NAME", help=names)
     add("--components", type=_whole(1, 4096), metavar="N", help="Gaussians in a mixture (32) or a state (4)")
@@ -82,12 +82,17 @@ def _corpus(add: Any, split: str) -> None:
     _labels(add)
 
 
+def _model_output(add: Any, name: str) -> None:
+    add("-o", "--output", type=Path, required=True, metavar=name, help="the model file to write")
+    add("--force", action="store_true", help="replace a file at -o that is not a model")
+
+
 def _output(add: Any) -> None:
     add("files", type=Path, nargs="+", metavar="FILE", help="recordings, or folders of them")
     where = "for segments: a folder, a .ctm or a .TextGrid (beside each recording)"
     add("-o", "--output", type=Path, metavar="PATH", help=where)
     add("--format", type=str.lower, choices=("textgrid", "ctm"), help="of the files written (textgrid)")
-    add("--force", action="store_true", help="replace files that are already at -o")
+    add("--force", action="store_true", help="replace files at -o, and earlier output that was edited")
     _labels(add)
 
 

@@ -1,23 +1,39 @@
 """Where models and segments are written, so that no recordings or labels of the user's are lost."""
 
 import os
+import tempfile
 from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thmm_ext.cli.console import check_writable, writing
+from thmm_ext._files import check_replaceable, has_valid_stamp
+from thmm_ext.cli.console import writing
+from thmm_ext.cli.failures import Failures
+from thmm_ext.io.container import is_model
 from thmm_ext.speech import Segment, write_ctm, write_textgrid
 from thmm_ext.speech.layouts import AUDIO_SUFFIXES
-from thmm_ext.speech.pairing import ALIGNED, PREDICTED, SUFFIXES
+from thmm_ext.speech.pairing import ALIGNED, PREDICTED, SUFFIXES, belongs_to_a_recording
 
 _SUFFIXES = {"textgrid": ".TextGrid", "ctm": ".ctm"}
 
 
-def check_model_path(path: Path) -> None:
-    check_writable(path)
-    if path.exists() and path.suffix.lower() in {*AUDIO_SUFFIXES, *SUFFIXES}:
+def check_model_path(path: Path, force: bool) -> None:
+    suffixes = {path.suffix.lower(), path.resolve().suffix.lower()}
+    if path.is_file() and suffixes & {*AUDIO_SUFFIXES, *SUFFIXES, ".wrd"} and not is_model(path):
         raise ValueError(f"{path}: this is a recording or a label file. Give the model another name.")
+    check_replaceable(path, is_model, force, "--force")
+    _check_folder(path)
+
+
+def _check_folder(path: Path) -> None:
+    """Find out now, not after the work, whether the file can be made."""
+    try:
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise ValueError(
+            f"{path}: cannot write in {path.parent} ({error.strerror}). Give another place with -o."
+        ) from None
 
 
 class Labelling(NamedTuple):
@@ -27,10 +43,12 @@ class Labelling(NamedTuple):
 
 
 class Outputs:
-    """The file for each recording, checked before any work is done."""
+    """The file for each recording, checked before any work is done. One that must stay is a failure."""
 
-    def __init__(self, options: Namespace, paths: list[Path], references: set[Path]) -> None:
-        output = options.output
+    def __init__(
+        self, options: Namespace, paths: list[Path], references: set[Path], failures: Failures
+    ) -> None:
+        output, self.force, self.paths, self.failures = options.output, options.force, paths, failures
         named = "" if output is None or output.is_dir() else output.suffix.lower()[1:]
         one_file = named in _SUFFIXES
         self.format = options.format or (named if one_file else "textgrid")
@@ -51,33 +69,49 @@ class Outputs:
         for path, name, target in zip(paths, self.names, self.targets, strict=True):
             if (owner := owners.setdefault((target, name), path)) != path:
                 raise ValueError(f"{path}: its labels would replace those of {owner}. Rename one of the two.")
-        for target in dict.fromkeys(self.targets):
-            if target.resolve() in references:
+        protected = {_identity(path) for path in references if path.exists()}
+        for target, path in dict(zip(self.targets, paths, strict=True)).items():
+            if target.exists() and (_identity(target) in protected or belongs_to_a_recording(target, path)):
                 raise ValueError(
-                    f"{target}: this holds a recording's own labels. Give another place with -o."
+                    f"{target}: this holds a recording or its own labels. Give another place with -o."
                 )
             if output is not None and target.exists() and not options.force:
                 raise ValueError(f"{target}: this file exists. Give another place with -o, or add --force.")
         for target in dict.fromkeys(self.targets):
             if output is not None and not one_file:
                 target.parent.mkdir(parents=True, exist_ok=True)
-            check_writable(target)
+            _check_folder(target)
+        for number in range(len(paths)):
+            self._may_write(number)
+
+    def _may_write(self, number: int) -> bool:
+        try:
+            check_replaceable(self.targets[number], has_valid_stamp, self.force, "--force")
+        except OSError as error:
+            self.failures.add(self.paths[number], f"{error.filename}: {error.strerror}.")
+        return self.paths[number] not in self.failures
 
     def write(self, results: dict[int, Labelling]) -> None:
         """Write the recordings of these numbers. A file that would hold none of them is left alone."""
         files: dict[Path, dict[str, Labelling]] = defaultdict(dict)
-        for number in sorted(results):
+        for number in filter(self._may_write, sorted(results)):  # a file may be edited during the work
             files[self.targets[number]][self.names[number]] = results[number]
         with writing():
             for target, named in files.items():
                 if self.format == "textgrid":
                     [only] = named.values()
-                    write_textgrid(target, {self.kind: only.segments}, only.duration)
+                    write_textgrid(target, {self.kind: only.segments}, only.duration, overwrite=self.force)
                     continue
                 scores = (
                     None if self.kind == ALIGNED else {name: own.confidences for name, own in named.items()}
                 )
-                write_ctm(target, {name: own.segments for name, own in named.items()}, scores, self.kind)
+                segments = {name: own.segments for name, own in named.items()}
+                write_ctm(target, segments, scores, self.kind, overwrite=self.force)
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """The same for every name of a file: through links, and in either case where the disk ignores case."""
+    return path.stat().st_dev, path.stat().st_ino
 
 
 def _names(paths: list[Path]) -> list[str]:

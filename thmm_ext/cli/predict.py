@@ -64,7 +64,7 @@ def _on_segments(options: Namespace, front_end: FrontEnd, roots: dict[Path, Any]
     items, references = _with_labels(options, roots, failures)
     if not (paths := list(items)):
         return _show(options, [], "output")
-    outputs, recordings = Outputs(options, paths, references), list(items.values())
+    outputs, recordings = Outputs(options, paths, references, failures), list(items.values())
     read = read_frames(front_end, paths if aligning else recordings, failures, segments=True)
     classifier, results = read_model(options.model).classifier, {}
     for numbers in read.groups():
@@ -88,6 +88,7 @@ def _on_segments(options: Namespace, front_end: FrontEnd, roots: dict[Path, Any]
     rows = [
         {"file": str(paths[i]), "output": str(outputs.targets[i]), "segments": results[i].segments}
         for i in sorted(results)
+        if paths[i] not in failures
     ]
     _show(options, rows, "output")
 
@@ -97,7 +98,7 @@ def _with_labels(
 ) -> tuple[dict[Path, Path | Recording], set[Path]]:
     """Each recording with any labels that the command uses, and the label files that must not be replaced."""
     aligning = options.command == "align"
-    indexes: dict[Any, LabelIndex] = {}
+    indexes: dict[Any, list[LabelIndex]] = {}
     items: dict[Path, Path | Recording] = {}
     references = set()
     for path, root in roots.items():
@@ -109,10 +110,12 @@ def _with_labels(
                 continue
         if (key := (root or path.parent, root is not None)) not in indexes:
             ignored = (PREDICTED, ALIGNED) if aligning else (PREDICTED,)
-            indexes[key] = LabelIndex(key[0], options.labels, options.tier, key[1], ignored)
+            # Labels that --labels puts aside are still the recording's.
+            sources = dict.fromkeys([options.labels, None])
+            indexes[key] = [LabelIndex(key[0], source, options.tier, key[1], ignored) for source in sources]
         found = []
         try:
-            for labels in indexes[key].candidates(path):
+            for labels in indexes[key][0].candidates(path):
                 found.append(labels)
                 if labels.segments:
                     break
@@ -121,7 +124,8 @@ def _with_labels(
                 failures.add(
                     path, error if aligning else f"{error} Or add --recognize, which needs no labels."
                 )
-        references |= {file.resolve() for file in [*indexes[key].beside(path), *(own.path for own in found)]}
+        references |= {file for index in indexes[key] for file in index.files(path)}
+        references |= {own.path for own in found}
         if aligning and not found:
             failures.add(
                 path,

@@ -27,14 +27,14 @@ COPIES = 8  # training in memory holds up to about this many copies of the featu
 
 def run(options: Namespace) -> None:
     _settle(options)
-    check_model_path(options.output)
+    check_model_path(options.output, options.force)
     split = split_of(options.corpus, "train", options.split)
     dev = None if options.dev is None else (options.dev, split_of(options.dev, "dev"))
     if dev is None and split == "train" and "dev" in splits(options.corpus):
         dev = options.corpus, "dev"
     model, n = (_on_segments if options.segments else _on_recordings)(options, split, dev)
     with writing():
-        te.save(model, options.output)
+        te.save(model, options.output, overwrite=options.force)
     name, saved = ",".join(options.model), printable(options.output)
     say(
         f"Trained {name} for {len(gaps.without(model.classifier.classes_))} classes on {n} recordings at "

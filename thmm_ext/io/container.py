@@ -12,24 +12,35 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from thmm_ext._files import write_atomically
+from thmm_ext._files import BLANK, write_atomically
 from thmm_ext.io import format1
 
 StrPath = str | os.PathLike[str]
 
 FORMAT = 2
 _KEY = "thmm_ext"  # the only metadata, since safetensors writes several in no fixed order
-_BLANK = "0" * 64  # stands for the checksum while that is computed
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 
 
-def write(path: StrPath, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    text = json.dumps({"format": FORMAT, "sha256": _BLANK, **header}, separators=(",", ":"), allow_nan=False)
+def write(
+    path: StrPath, header: dict[str, Any], arrays: dict[str, np.ndarray], overwrite: bool = False
+) -> None:
+    text = json.dumps({"format": FORMAT, "sha256": BLANK, **header}, separators=(",", ":"), allow_nan=False)
     try:
         data = safetensors.numpy.save(arrays, {_KEY: text})
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path}: this model cannot be saved ({error}). Save its parts singly.") from None
-    write_atomically(path, data.replace(_BLANK.encode(), hashlib.sha256(data).hexdigest().encode(), 1))
+    data = data.replace(BLANK.encode(), hashlib.sha256(data).hexdigest().encode(), 1)
+    write_atomically(path, data, is_model, overwrite)
+
+
+def is_model(path: StrPath) -> bool:
+    """Whether this is a model file as it was saved."""
+    try:
+        read(path)
+    except ValueError:
+        return False
+    return True
 
 
 def read(path: StrPath) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -50,7 +61,7 @@ def read(path: StrPath) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         start += opening + file.read(length - len(opening))
         header = _header(path, start[8:])
         data = start + file.read()
-    digest = hashlib.sha256(start.replace(header["sha256"].encode(), _BLANK.encode(), 1))
+    digest = hashlib.sha256(start.replace(header["sha256"].encode(), BLANK.encode(), 1))
     digest.update(memoryview(data)[len(start) :])
     if digest.hexdigest() != header["sha256"]:
         raise damaged(path, "it was cut short or changed, so its checksum is wrong")

@@ -9,8 +9,12 @@ from thmm_ext.io.foreign import UnknownClass
 from thmm_ext.io.tree import Reader, Unsavable, Writer
 
 
-def save(model: Any, path: StrPath) -> None:
-    """Write a model, an emission or a classifier, fitted or not. If that fails, an earlier file stays."""
+def save(model: Any, path: StrPath, *, overwrite: bool = False) -> None:
+    """Write a model, an emission or a classifier, fitted or not. If that fails, an earlier file stays.
+
+    An earlier model file is replaced. Any other file raises `FileExistsError` unless `overwrite` is true, and a
+    read-only one always raises `PermissionError`.
+    """
     if isinstance(model, str | bytes) or hasattr(model, "__fspath__"):
         raise ValueError("The model comes first, as in save(model, path).")
     writer = Writer()
@@ -21,7 +25,7 @@ def save(model: Any, path: StrPath) -> None:
     # With this, the command line can start on the audio before it has imported torch.
     if hasattr(model, "audio_settings"):
         header["audio"] = model.audio_settings()
-    container.write(path, header, writer.arrays)
+    container.write(path, header, writer.arrays, overwrite)
 
 
 def load(path: StrPath, classes: Iterable[type] = ()) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from thmm_ext._files import write_atomically
+from thmm_ext._files import STAMP, has_valid_stamp, stamped, write_atomically
 from thmm_ext.speech.audio import StrPath
 from thmm_ext.speech.segments import Entry, Labels, Segment, check_writable, fault, parse_number, read_lines
 
@@ -51,8 +51,14 @@ def write_ctm(
     recordings: Mapping[str, Iterable[Segment]],
     confidences: Mapping[str, Sequence[float]] | None = None,
     comment: str | None = None,
+    *,
+    overwrite: bool = False,
 ) -> None:
-    """Write the segments of each named recording, on channel 1. A failure leaves an earlier file intact."""
+    """Write the segments of each named recording, on channel 1. A failure leaves an earlier file intact.
+
+    A file that this function did not write, or that was edited since, raises `FileExistsError` unless
+    `overwrite` is true.
+    """
     if len(set(map(ctm_name, recordings))) < len(recordings):
         raise ValueError(f"{path}: two recordings' names differ only in spaces and underscores. Rename one.")
     lines = [f";; {line}\n" for line in (comment or "").splitlines()]
@@ -67,7 +73,7 @@ def write_ctm(
             lines.append(
                 f"{ctm_name(name)} 1 {start:.6f} {round(end, 6) - round(start, 6):.6f} {label}{score}\n"
             )
-    write_atomically(path, "".join(lines).encode(errors="replace"))
+    write_atomically(path, stamped("".join(lines) + f";; {STAMP}\n"), has_valid_stamp, overwrite)
 
 
 def ctm_name(name: str) -> str:

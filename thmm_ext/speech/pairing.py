@@ -88,10 +88,16 @@ class LabelIndex:
                     raise _ambiguous(audio, [str(path) for path in exact])
                 yield read_labels(exact[0], _rate_of(audio) if suffix == ".phn" else None, self._tier)
 
-    def beside(self, audio: Path) -> list[Path]:
-        """The label files in the recording's folder that have its name, unread."""
+    def files(self, audio: Path) -> Iterator[Path]:
+        """Every file that may hold labels of the recording, whether or not they are the ones used."""
         key = _key(self._resolved / audio.relative_to(self._root))
-        return [path for suffix in SUFFIXES for path in self._beside.get((suffix, key), ())]
+        for suffix in SUFFIXES:
+            yield from self._beside.get((suffix, key), ())
+            for name in _endings(key) if self._given else _near(key):
+                yield from self._apart.get((suffix, name), ())
+        # Any MLF or CTM is some recording's, and to tell whose would take reading them all.
+        for paths in self._masters.values():
+            yield from (path for path in paths if not path.name.lower().endswith(_OUR_ENDINGS))
 
     def _files(self, audio: Path, suffix: str, key: Key) -> list[Path]:
         if beside := self._beside.get((suffix, key)):
@@ -115,6 +121,23 @@ class LabelIndex:
                         entries[end].append(labels)
             self._entries[suffix] = dict(entries)
         return self._entries[suffix]
+
+
+def belongs_to_a_recording(path: Path, audio: Path) -> bool:
+    """Whether a file is audio, the labels beside some audio, or those of `audio` in a folder such as lab/.
+
+    This looks from the file's side, so it holds however little of the corpus a command was given.
+    """
+    real = path.resolve()
+    if real.suffix.lower() in AUDIO_SUFFIXES:
+        return True
+    if _is_output(real, (PREDICTED, ALIGNED)):
+        return False
+    key, own = _key(real.with_suffix("")), _key(audio.parent.resolve() / audio.name)
+    if _near(key) & _near(own) and not set(key[:-1]).difference(own).isdisjoint(_LABEL_FOLDERS):
+        return True
+    endings = [*AUDIO_SUFFIXES, *map(str.upper, AUDIO_SUFFIXES)]
+    return any(real.with_suffix(ending).exists() for ending in endings)
 
 
 def _rate_of(audio: Path) -> int:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from thmm_ext._extras import require
-from thmm_ext._files import write_atomically
+from thmm_ext._files import STAMP, has_valid_stamp, stamped, write_atomically
 from thmm_ext.speech.audio import StrPath
 from thmm_ext.speech.segments import (
     Entry,
@@ -24,7 +24,9 @@ from thmm_ext.speech.segments import (
 
 # Both forms are the same stream of quoted texts and free-standing numbers. The rest is commentary.
 _VALUE = re.compile(r'![^\n]*+|\[[^]\[\n"]*+\]|(?P<value>"(?:[^"]++|"")*+"|(?<![^\s=])[-+.\d][^\s!]*+|")')
-_PHONE_TIER = re.compile(r"\b(?:phon(?:e|eme)?s?|mau)\b", re.IGNORECASE)
+_PHONE_TIER = re.compile(  # a word of its own, as in "spk1_phones" and "AnnaPhones" but not "headphones"
+    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:phon(?:e|eme|emic|etic)?s?|phn|mau)(?![a-z])"
+)
 
 
 class _Values:
@@ -109,11 +111,16 @@ def read_textgrid(path: StrPath, tier: str | int | None = None) -> Labels:
 
 
 def write_textgrid(
-    path: StrPath, tiers: Mapping[str, Iterable[Segment]] | Iterable[Segment], duration: float | None = None
+    path: StrPath,
+    tiers: Mapping[str, Iterable[Segment]] | Iterable[Segment],
+    duration: float | None = None,
+    *,
+    overwrite: bool = False,
 ) -> None:
     """Write named tiers of segments, or one tier called "labels". A failure leaves an earlier file as it was.
 
-    The grid runs to `duration` seconds, or to the last segment's end if that is later.
+    The grid runs to `duration` seconds, or to the last segment's end if that is later. A file that this
+    function did not write, or that was edited since, raises `FileExistsError` unless `overwrite` is true.
     """
     named = tiers if isinstance(tiers, Mapping) else {"labels": tiers}
     checked = {name: check_writable(path, segments) for name, segments in named.items()}
@@ -130,4 +137,6 @@ def write_textgrid(
     }
     praat = require("praatio.utilities.textgrid_io", "speech")
     text = praat.getTextgridAsStr(grid, "long_textgrid", includeBlankSpaces=True, minimumIntervalLength=None)
-    write_atomically(path, text.encode(errors="replace"))
+    # To Praat this is a comment, and readers that count lines skip this line.
+    text = text.replace("item []:", f"item []: ! {STAMP}", 1)
+    write_atomically(path, stamped(text), has_valid_stamp, overwrite)
