@@ -7,11 +7,11 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.io import wavfile
 
-from thmm_ext.speech import FrontEnd, audio, choose_sample_rate, read_audio
+from thmm_ext.speech import FrontEnd, audio, choose_sample_rate, read_audio, segment_corpus
 
 
-def encode(path, codec, samples, rate, layout="stereo"):
-    with av.open(str(path), "w") as container:
+def encode(path, codec, samples, rate, layout="stereo", **options):
+    with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, rate=rate, layout=layout, options={"strict": "experimental"})
         channels = np.repeat(samples, av.AudioLayout(layout).nb_channels)
         frame = av.AudioFrame.from_ndarray(channels[None], "flt", layout)
@@ -95,6 +95,35 @@ def test_sphere_compressed_with_shorten(sphere, tone):
     payload = b"ajkg\x02" + int(bits, 2).to_bytes(len(bits) // 8)
     path = sphere("a.wav", 8_000, coding="pcm,embedded-shorten-v2.00", payload=payload)
     assert np.array_equal(read_audio(path).samples * 32768, whole)
+    for length in range(len(payload) // 4, len(payload) - 500, 397):
+        with pytest.raises(ValueError, match=r"cut short|cannot be read"):
+            read_audio(sphere("a.wav", 8_000, coding="pcm,embedded-shorten-v2.00", payload=payload[:length]))
+    with pytest.raises(ValueError, match=r"mu-law.*sph2pipe"):
+        read_audio(sphere("a.wav", 8_000, coding="ulaw,embedded-shorten-v2.00", payload=payload))
+
+
+def test_a_file_shorter_than_its_header_states_is_refused(tmp_path, sphere, write, tone):
+    with pytest.raises(ValueError, match=r"cut short, and holds 0.25 s of the 0.5 s"):
+        read_audio(sphere("a.sph", payload=bytes(8_000)))
+    data = encode(tmp_path / "a.flac", "flac", tone(16_000, 2), 16_000).read_bytes()
+    with pytest.raises(ValueError, match="cut short"):
+        read_audio(write("b.flac", data[: data.rindex(b"\xff\xf8", 0, len(data) - 3_000)]))  # between frames
+
+
+@pytest.mark.parametrize("rate", [16_000, 44_100])
+@pytest.mark.parametrize(("name", "options"), [("a.mp3", {}), ("a.mp3", {"write_xing": "0"}), ("a.wav", {})])
+def test_an_mp3_starts_on_time(tmp_path, tone, rate, name, options):
+    samples = np.concatenate([np.zeros(rate // 2, np.float32), tone(rate)])
+    found = read_audio(encode(tmp_path / name, "libmp3lame", samples, rate, "mono", **options)).samples
+    assert np.argmax(found > 0.25) == pytest.approx(np.argmax(samples > 0.25), abs=2)
+
+
+@pytest.mark.parametrize("name", ["a.opus", "a.webm"])
+def test_opus_has_the_rate_of_its_header(tmp_path, write, tone, name):
+    path = encode(tmp_path / name, "libopus", tone(8_000), 8_000, "mono")
+    write("a.phn", "0 4000 a")
+    assert segment_corpus(tmp_path)[0].labels.segments == [(0, 0.5, "a")]
+    assert read_audio(path).file_rate == choose_sample_rate(iter([path])) == 8_000
 
 
 @pytest.mark.parametrize("name", ["concat:a.wav", "pipe:0", "-", "100% [é] %d?.wav"])

@@ -219,3 +219,11 @@ def test_every_segment_gets_frames_of_its_own(tmp_path, wav, write, cuts):
     assert len(bounds) == len(cuts) + 1
     assert (np.diff(bounds) > 0).all()
     assert [0, *bounds[:, 1]] == [*bounds[:, 0], len(frames)]
+
+
+@pytest.mark.parametrize("folders", ["train training", "train training test", "train dev val"])
+def test_two_folders_of_one_split_are_refused(tmp_path, write, folders):
+    for folder in folders.split():
+        write(f"{folder}/a/1.wav", "")
+    with pytest.raises(ValueError, match=r"both (train and training|dev and val) hold"):
+        class_corpus(tmp_path, "train")

@@ -82,6 +82,10 @@ def test_files_of_many_recordings(write):
         ("a.phn", "0 800 a\n800 900", "line 2: .*a label"),
         ("a.phn", "0 0.5 a", "line 1: .*whole sample"),
         ("a.phn", b"0 8 a\n8 9 \xe9\n", "line 2: .*UTF-8"),
+        ("a.txt", "0,0.5,a", "line 1: .*'0,0.5,a'"),
+        ("a.txt", '"0"\t"1"\t"a"', "line 1: .*a number"),
+        ("a.txt", "start end label\n0 1 a\n1 2 b", "line 1: .*'start'"),
+        ("a.txt", "#REF!\t0.5\ta\n0.5\t1.0\tb", "line 1: .*'#REF!'"),
         ("a.lab", "0,0 0,5 a", "line 1: .*'0,0'"),
         ("a.lab", "#\n0.5 1 a\n0.4 1 b", "line 3: .*run forward"),
         ("a.mlf", '#!MLF!#\n"a.lab"\nx\n"b.lab"\ny\n.', "line 2: .*no end"),
@@ -177,3 +181,71 @@ def test_a_failed_write_keeps_the_earlier_file(write, monkeypatch):
     with pytest.raises(OSError, match=r"No space.*a\.ctm"):
         write_textgrid(path, SEGMENTS)
     assert [file.read_text() for file in path.parent.iterdir()] == ["earlier"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.txt", "0\t0.5\ta\n0.5\t1\tb", [(0, 0.5, "a"), (0.5, 1, "b")]),
+        ("a.txt", "0e0\t5e-1\ta\n5E-01\t1e+00\tb", [(0, 0.5, "a"), (0.5, 1, "b")]),
+        ("a.lab", "0 5e-1 a", [(0, 0.5, "a")]),
+        ("a.txt", "0\t1\ta", [(0, 1, "a")]),
+        ("a.txt", "0 1 a\n2 3 b", [(0, 1, "a"), (2, 3, "b")]),
+        ("a.txt", "1\t2\t7\n2\t3\t4", [(1, 2, "7"), (2, 3, "4")]),
+        ("a.txt", "0 5000000 a -3.5", [(0, 0.5, "a")]),
+        ("a.lab", "0e0 5e6 a", [(0, 0.5, "a")]),
+        ("a.lab", "0.00 0.50 a -12.5\n0.50 1.00 b 3.5 word", [(0, 0.5, "a"), (0.5, 1, "b")]),
+        ("a.txt", "0.0\t0.5\tgain -3\n0.5 1.0 take 2", [(0, 0.5, "gain -3"), (0.5, 1, "take 2")]),
+        ("a.txt", "0.0\t0.2\t\n0.2\t0.5\ta\n0.6\t0.6\t\n", [(0.2, 0.5, "a")]),
+        ("a.lab", "#\n0.2 125\n0.5 125 a", [(0.2, 0.5, "a")]),
+        ("a.wrd", "0 5000 gas\n3000 8000 station", [(0, 0.5, "gas"), (0.5, 1, "station")]),
+        ("a.wrd", "0 4000 a\n0 8000 b\n8000 8000 c", [(0, 0.25, "a"), (0.25, 1, "b")]),
+    ],
+)
+def test_times_are_not_taken_for_labels(write, name, text, expected):
+    assert read_labels(write(name, text), 8_000).segments == expected
+
+
+@pytest.mark.parametrize("name", ["a.lab", "a.rec", "a.txt", "a.mlf"])
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("0 sil\n2200000 ay", "sil ay"),
+        ("0 sil -3.5\n2200000 ay -7 I", "sil ay"),
+        ("0 sil\n2200000 ay I\n3000000 m", "sil ay m"),
+        ("0.0 sil\n0.22 ay", "sil ay"),
+        ("sil -120.5", "sil"),
+        ("sil -120\nay\n4 -3.5", "sil ay 4"),
+    ],
+)
+def test_htks_starts_and_scores_are_not_labels(write, name, text, words):
+    path = write(name, f'#!MLF!#\n"*/a.lab"\n{text}\n.\n' if name == "a.mlf" else text)
+    assert read_labels(path).transcript == words.split()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "3 blind mice",
+        "room 101",
+        "1 2 go",
+        "0 is even\nso is 2",
+        "4 7 1\n7 9 2",
+        "0\n5",
+        "3.5 percent",
+        "1,000,000 times",
+    ],
+)
+def test_numbers_in_a_transcript_are_words(write, text):
+    assert read_labels(write("a.txt", text)).transcript == text.split()
+
+
+def test_timits_sentence_file_is_a_transcript(write):
+    assert read_labels(write("SA1.TXT", "0 46797 She had your\n")).transcript == ["She", "had", "your"]
+
+
+@pytest.mark.parametrize("tier", ["spk1_phones", "phones_1", "AnnaPhones", "A - phones", "PHONE", "phn"])
+def test_the_phone_tier_is_found_inside_a_longer_name(tmp_path, tier):
+    tiers = {"spk1_words": [(0, 1, "word")], "headphones": [(0, 1, "on")], tier: [(0, 1, "w")]}
+    write_textgrid(tmp_path / "a.TextGrid", tiers)
+    assert read_labels(tmp_path / "a.TextGrid").transcript == ["w"]

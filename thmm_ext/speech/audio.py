@@ -1,8 +1,9 @@
 """Recordings of any common format, as mono float32 at one rate."""
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
@@ -23,6 +24,7 @@ MAX_RATE = 768_000
 MAX_AMPLITUDE = 2.0**32
 
 _BLOCK = 1 << 16
+_MP3_DELAY = 1105  # samples: 576 in LAME and the encoders that follow it, and 529 in every decoder
 _MIRRORED = -0.5  # a correlation between channels
 _OPTIONS = {
     # Playlists (HLS, concat) are formats too: leaving them out keeps FFmpeg to the one file it was given.
@@ -44,7 +46,7 @@ def read_audio(path: StrPath, sample_rate: int | None = None) -> Audio:
     """Decode a local file, average its channels and resample it (by default it keeps its own rate)."""
     av = require("av", "speech")
     with _open(path) as stream:
-        file_rate = stream.codec_context.rate
+        file_rate = _file_rate(stream)
         sample_rate = sample_rate or file_rate
         # An MP3's duration may be a poor guess from its first frame, so only decoding can refuse one.
         if stream.duration and stream.codec_context.name.startswith(("flac", "vorbis", "opus", "aac")):
@@ -65,18 +67,19 @@ def read_audio(path: StrPath, sample_rate: int | None = None) -> Audio:
                 frame.rate = rate
                 buffer += _as_bytes(resampler.resample(frame))
             buffer += _as_bytes(resampler.resample(None))
+        _check_whole(path, stream, seconds)
     if not seconds:
         raise ValueError(f"{path}: the recording is empty. Replace it or leave it out.")
     return Audio(np.frombuffer(buffer, np.float32), sample_rate, file_rate)
 
 
-def choose_sample_rate(paths: Sequence[StrPath], classes: Sequence[Hashable] | None = None) -> int:
+def choose_sample_rate(paths: Iterable[StrPath], classes: Iterable[Hashable] | None = None) -> int:
     """Pick the rate at which to analyse a corpus, from an even sample of its files.
 
     It is the highest rate, up to 16 kHz, that nine files in ten reach and that every class's median file
     reaches. Bandwidth then cannot give a class away, and one odd file does not drag the rest down.
     """
-    if not len(paths):
+    if not (paths := list(paths)):
         raise ValueError("There are no recordings to choose a sample rate from.")
     groups = defaultdict(list)
     for path, name in zip(paths, [None] * len(paths) if classes is None else classes, strict=True):
@@ -122,7 +125,32 @@ def _check_length(path: StrPath, seconds: float) -> None:
 def read_sample_rate(path: StrPath) -> int:
     """The rate at which a file is stored."""
     with _open(path) as stream:
-        return int(stream.codec_context.rate)
+        return _file_rate(stream)
+
+
+def _file_rate(stream: Any) -> int:
+    """Opus always decodes to 48 kHz, and keeps the rate of the recording in its header."""
+    header = stream.codec_context.extradata or b""
+    rate = int.from_bytes(header[12:16], "little") if header.startswith(b"OpusHead") else 0
+    return rate if 8_000 <= rate <= MAX_RATE else int(stream.codec_context.rate)
+
+
+def _check_whole(path: StrPath, stream: Any, seconds: float) -> None:
+    """SPHERE and FLAC state their exact length. A WAV's is often a placeholder, as from a pipe."""
+    stated = float((stream.duration or 0) * stream.time_base) if stream.container.format.name == "flac" else 0
+    if count := re.search(rb"\nsample_count -i (\d{1,18})", _sphere_header(path)):
+        stated = int(count[1]) / stream.codec_context.rate
+    if seconds < stated - 0.01:
+        raise ValueError(
+            f"{path}: the file was cut short, and holds {seconds:g} s of the {stated:g} s that its header "
+            "states. Copy it again or leave it out."
+        )
+
+
+def _sphere_header(path: StrPath) -> bytes:
+    with open(path, "rb") as file:
+        start = file.read(1 << 14)
+    return start.partition(b"end_head")[0] if start.startswith(b"NIST_1A") else b""
 
 
 @contextmanager
@@ -141,6 +169,10 @@ def _open(path: StrPath) -> Iterator[Any]:
         with av.open(name, container_options=_options(path), **lenient) as container:
             streams = container.streams.audio
             codec = streams[0].codec_context if streams else None
+            if codec is None and re.search(rb"law,embedded-shorten", _sphere_header(path)):
+                raise ValueError(
+                    f"{path}: mu-law compressed with shorten is not read. Convert it with sph2pipe."
+                )
             if codec is None or not 0 < codec.rate <= MAX_RATE:
                 raise ValueError(f"{path}: the file holds no audio that can be decoded. Convert it to WAV.")
             yield streams[0]
@@ -162,7 +194,7 @@ def _options(path: StrPath) -> dict[str, str]:
 def _decode(stream: Any) -> Iterator[Any]:
     """Gather the decoder's small frames into blocks, so that numpy is called once for many of them."""
     av = require("av", "speech")
-    queue = av.AudioFifo()
+    queue, late = av.AudioFifo(), _unstated_delay(stream)
     for frame in _frames(stream):
         frame.pts = None  # the queue refuses the small jumps that timestamps have
         try:
@@ -172,10 +204,20 @@ def _decode(stream: Any) -> Iterator[Any]:
                 yield queue.read()
             queue = av.AudioFifo()
             queue.write(frame)
+        if 0 < late < queue.samples:
+            queue.read(late)
+            late = 0
         if queue.samples >= _BLOCK:
             yield queue.read()
     if queue.samples:
         yield queue.read()
+
+
+def _unstated_delay(stream: Any) -> int:
+    """The samples that precede an MP3's audio, less those that FFmpeg drops because a Xing header counts them."""
+    if not (stream.codec_context.name.startswith("mp3") and stream.container.format.name in ("mp3", "wav")):
+        return 0
+    return max(_MP3_DELAY - round((stream.start_time or 0) * stream.time_base * stream.codec_context.rate), 0)
 
 
 def _frames(stream: Any) -> Iterator[Any]:

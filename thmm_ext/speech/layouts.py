@@ -134,16 +134,19 @@ def _divide(root: Path, paths: list[Path]) -> dict[str, tuple[Path, list[Path]]]
     for path in paths:
         if len(path.parts) > depth + 1:
             folders.setdefault(path.parts[depth], []).append(path)
-    parts = {
-        _SPLIT_NAMES[name.lower()]: (root / name, part)
-        for name, part in folders.items()
-        if name.lower() in _SPLIT_NAMES
-    }
+    named = {name: _SPLIT_NAMES[name.lower()] for name in folders if name.lower() in _SPLIT_NAMES}
+    parts = {split: (root / name, folders[name]) for name, split in named.items()}
     # A folder that holds everything, such as an archive's own or wav/ beside lab/, may hold the splits.
     if not parts and len(folders) == 1 and len(next(iter(folders.values()))) == len(paths):
         inner = _divide(root / next(iter(folders)), paths)
         return inner if len(inner) > 1 else {}
     # "train" beside "car" and "bus" is a class.
-    if len(parts) > 1 or len(parts) == len(folders):
+    if len(parts) > 1 or len(named) == len(folders):
+        for name, split in named.items():
+            if (other := parts[split][0]).name != name:
+                raise ValueError(
+                    f"{root}: both {name} and {other.name} hold the {split} split. Merge them, rename one, or "
+                    "give the folder to read."
+                )
         return {name: parts[name] for name in _SPLIT_FOLDERS if name in parts}
     return {}
