@@ -90,3 +90,30 @@ def test_training_from_transcripts_without_times(models, corpus):
     decoder = Decoder(SegmentClassifier(models["hmm"]).fit(train.frames, train.y, dev=(dev.frames, dev.y)))
     assert decoder.score(test.frames, test.y) > 0.95
     assert near([found.bounds for found in decoder.align(test.frames, test.y)], test.stops) > 0.75
+
+
+@pytest.mark.parametrize("said", ["a b b b c", "a a b b b b", "b b b"])
+def test_a_label_may_repeat_more_often_than_in_training(classifier, corpus, said):
+    test = corpus(1, 1, noise=0.2)
+    examples = dict(zip(test.y[0], test.X[0], strict=True))
+    frames = np.concatenate([examples[label] for label in said.split()])
+    assert Decoder(classifier).predict([frames]) == [said.split()]
+
+
+def test_repeats_of_a_steady_label_are_counted_by_their_length(models):
+    rng = np.random.default_rng(0)
+    y = [[k for k in rng.permutation(4) for _ in range(rng.integers(1, 3))] for _ in range(40)]
+    X = [[rng.normal(3 * k, 0.5, (rng.integers(9, 12), 2)) for k in labels] for labels in y]
+    frames = rng.normal(3 * np.repeat(said := [1, 2, 2, 2, 3], 10)[:, None], 0.5, (50, 2))
+    assert Decoder(SegmentClassifier(models["hmm"]).fit(X, y)).predict([frames]) == [said]
+
+
+def test_a_long_pause_is_one_segment_though_it_passes_through_its_states_again(models, corpus):
+    train, rng = corpus(20, 0), np.random.default_rng(0)
+
+    def breath():
+        return rng.normal(np.linspace([-9, 6], [-6, 9], 10), 0.5)
+
+    X, y = [[breath(), *own, breath()] for own in train.X], [["sil", *own, "sil"] for own in train.y]
+    frames = np.concatenate([breath(), breath(), breath(), *X[0]])
+    assert Decoder(SegmentClassifier(models["hmm"]).fit(X, y)).predict([frames]) == [y[0]]

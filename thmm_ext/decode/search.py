@@ -19,6 +19,7 @@ from thmm_ext.inference.lattice.lattice import Automaton, Lattice, power
 BEAM = 6.0  # in nats of the language model
 WINDOW = 4000  # frames searched at once, which bounds the memory
 MARGIN = 300  # frames at a window's end whose boundaries are left to the next window
+UNLIMITED = np.iinfo(np.int64).max
 
 
 class DecoderWeights(NamedTuple):
@@ -103,7 +104,7 @@ class Search:
     durations: LogGaussianDurations
     language: NGram
     bigram: NGram
-    longest_runs: IndexArray  # (labels,): the most times in a row that training saw each
+    longest_runs: IndexArray  # (labels,): see `longest_runs`
 
     def first_passes(
         self, recording: Batch, first: tuple[float, float], frames: FloatArray | None = None
@@ -154,8 +155,9 @@ class Search:
                 acoustic[model] = scorer.score_arcs(arcs, labels, scores if scorer is self.first else None)
             # The floor leaves a path even if one model rules out all, as it may for very short segments.
             acoustic = np.maximum(acoustic, -1e9)
-            # Past the longest example, being longer costs nothing: a pause may last any time.
-            lengths = np.minimum(arcs.lengths, self.durations.longest[labels])
+            # Silence may last any time. For other labels, length is what tells one from several in a row.
+            longest = np.where(self.longest_runs == UNLIMITED, UNLIMITED, self.durations.longest)
+            lengths = np.minimum(arcs.lengths, longest[labels])
             durations = self.durations.log_probability(lengths, labels)
             automaton = window.automaton(self.language)
             if np.isinf(automaton.table).any() and not lattice.best(durations, automaton):
@@ -183,7 +185,7 @@ class Search:
         return list(distinct.values())[:n]
 
     def joined(self, windows: list[Window], parts: list[Path]) -> Path:
-        """One path from the windows'. A run of a label that is longer than any in training is one segment."""
+        """One path from the windows'. A run of silences that is longer than any in training is one segment."""
         labels, bounds, confidences = (np.concatenate([part[field] for part in parts]) for field in range(3))
         begins = np.append(True, labels[1:] != labels[:-1])
         cut = np.isin(bounds[:, 0], [window.start for window in windows if window.resumed is not None])
@@ -196,8 +198,17 @@ class Search:
 
 
 def longest_runs(transcripts: list[IndexArray], n_labels: int) -> IndexArray:
-    longest = np.ones(n_labels, np.int64)
+    """The most times in a row that each label may be recognised. Only silence has a limit: that of training.
+
+    A long pause passes through the states of silence again and again, and would come out as many segments.
+    Silence is a label that both begins and ends most utterances, and is usually followed by another label.
+    """
+    longest, runs = np.ones(n_labels, np.int64), np.zeros(n_labels)
     for labels in transcripts:
         for label, run in groupby(labels.tolist()):
             longest[label] = max(longest[label], len(list(run)))
-    return longest
+            runs[label] += 1
+    several = [labels for labels in transcripts if len(labels) > 2]
+    framing = np.bincount([labels[0] for labels in several if labels[0] == labels[-1]], minlength=n_labels)
+    counts = np.bincount(np.concatenate(transcripts), minlength=n_labels)
+    return np.where((2 * framing > len(several)) & (2 * runs > counts), longest, UNLIMITED)
