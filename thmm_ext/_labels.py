@@ -17,6 +17,11 @@ def plain(labels: Any) -> list[Any]:
     return [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
 
 
+def reusable(values: Any) -> Any:
+    """A list in place of an iterable that may give its items only once."""
+    return list(values) if np.iterable(values) and not hasattr(values, "__getitem__") else values
+
+
 def read_labels(y: Any, n: int) -> list[Any]:
     """`y` as n hashable Python values."""
     if isinstance(y, str | bytes | Mapping) or not hasattr(y, "__iter__"):

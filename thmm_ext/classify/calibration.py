@@ -35,11 +35,16 @@ def cross_entropy(true_posteriors: Float64Array) -> float:
     return float(-np.log(true_posteriors + POSTERIOR_FLOOR).sum())
 
 
-def median_margin(scores: Float64Array) -> float:
+def median_margin(scores: Float64Array, weights: Float64Array | None = None) -> float:
     """Median margin between the top two scores. Dividing by it puts models on one scale."""
     top = np.sort(scores, axis=1)[:, -2:]
-    margins = np.ptp(top[np.isfinite(top[:, 0])], axis=1)
-    return float(np.median(margins[margins > 0])) if margins.any() else 1.0
+    margins = np.ptp(top[finite := np.isfinite(top[:, 0])], axis=1)
+    counts = (np.ones(len(top)) if weights is None else weights)[finite] * (margins > 0)
+    if not counts.any():
+        return 1.0
+    # The mean of the lower and the upper weighted median is the usual median of the repeated values.
+    low, high = (np.quantile(own, 0.5, weights=counts, method="inverted_cdf") for own in (margins, -margins))
+    return float(low - high) / 2
 
 
 def fit_positive(objective: Callable[[Float64Array], float], start: Any, n_items: int) -> Float64Array:

@@ -15,7 +15,7 @@ from thmm_ext.neural.augmentation import FeatureAugmentation
 from thmm_ext.neural.layers import Convolution, TDNNLayer
 from thmm_ext.neural.minibatch import Minibatch
 from thmm_ext.neural.optimizer import Optimizer
-from thmm_ext.neural.threads import two_threads
+from thmm_ext.neural.threads import plain_modes, two_threads
 
 Batches = Callable[[int, np.random.Generator], Iterator[Minibatch]]  # endless, of so many rows each
 
@@ -63,6 +63,7 @@ DESIGNS = {
 
 
 class TDNN(nn.Module):
+    @plain_modes()
     def __init__(self, design: Design, n_features: int, n_classes: int, rng: np.random.Generator) -> None:
         super().__init__()
         width, self.design = design.width, design
@@ -118,6 +119,7 @@ class TDNN(nn.Module):
         labels = torch.full((n,), -1).index_put_((batch.segments,), batch.targets // n_states)
         return loss + _cross_entropy(logits, labels)
 
+    @plain_modes()
     def fit(
         self, batches: Batches, n_frames: int, effort: float, rng: np.random.Generator, rate_scale: float = 1
     ) -> None:

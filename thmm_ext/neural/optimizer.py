@@ -25,7 +25,7 @@ class Optimizer:
     ) -> None:
         self.parameters, self.steps, self.rate_scale, self.done = list(parameters), steps, rate_scale, 0
         self.hidden, self.decay = {id(weight) for weight in hidden}, decay
-        self.moments = [(torch.zeros_like(w), torch.zeros_like(w), torch.zeros(())) for w in self.parameters]
+        self.moments = [(torch.zeros_like(w), torch.zeros_like(w), w.new_zeros(())) for w in self.parameters]
 
     def step(self, *gradients: Sequence[torch.Tensor], run: Map = map) -> None:
         """Each argument holds a gradient for every parameter, from one part of the batch."""

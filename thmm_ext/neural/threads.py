@@ -18,20 +18,30 @@ _limited: dict[int, int] = {}  # the threads inside `one_thread`, and the count 
 
 
 @contextmanager
+def plain_modes() -> Iterator[None]:
+    """Leave the caller's `autocast` and `inference_mode`, under which these float32 networks cannot run or train."""
+    gradients = torch.is_grad_enabled()  # which leaving inference mode would turn on
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients), torch.autocast("cpu", enabled=False):
+        yield
+
+
+@contextmanager
 def one_thread() -> Iterator[None]:
-    """Run torch's operations on the calling thread alone.
+    """Run torch's operations on the calling thread alone, in `plain_modes`.
 
     Its own threads spin while they wait, which made these small networks 50 times slower on a busy machine.
     """
     if (ident := threading.get_ident()) in _limited:
-        yield
+        with plain_modes():
+            yield
         return
     with _lock:
         # A new thread starts with the count that any other set last, so only the first to come can be asked.
         _limited[ident] = next(iter(_limited.values()), torch.get_num_threads())
         torch.set_num_threads(1)
     try:
-        yield
+        with plain_modes():
+            yield
     finally:
         with _lock:
             torch.set_num_threads(_limited.pop(ident))

@@ -62,7 +62,8 @@ class AudioClassifier:
             return scores
         from thmm_ext._labels import encode_known
 
-        if not isinstance(claims, list) and not getattr(claims, "ndim", 0):
+        known = isinstance(claims, tuple) and claims in self.classifier.classes_.tolist()
+        if known or isinstance(claims, str | bytes) or not np.iterable(claims):
             claims = [claims] * len(scores)
         return scores[np.arange(len(scores)), encode_known(claims, len(scores), self.classifier.classes_)]
 

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from scipy.special import log_softmax
 from sklearn.utils.validation import check_is_fitted
 
-from thmm_ext._labels import encode_known, fit_encoding
+from thmm_ext._labels import encode_known, fit_encoding, reusable
 from thmm_ext.classify.calibration import Calibration, fit_calibration, fit_temperature
 from thmm_ext.classify.ensemble.members import Samples, fit_member, is_ours, member_scores, unfitted
 from thmm_ext.classify.ensemble.named import NamedModels
@@ -18,11 +19,12 @@ from thmm_ext.classify.errors import atomic, naming
 from thmm_ext.classify.holdout import Labelled, discounted, hold_out
 from thmm_ext.classify.sequence.base import ScoringClassifier
 from thmm_ext.classify.sequence.classifier import SequenceClassifier
-from thmm_ext.classify.sequence.data import present
+from thmm_ext.classify.sequence.data import concatenated, present
 from thmm_ext.classify.sequence.verification import TrialScores, Verifier
 from thmm_ext.inference import arguments
-from thmm_ext.inference.batch import Float64Array, IndexArray
+from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.validation import as_batch
+from thmm_ext.training.sources import as_source
 
 
 class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
@@ -74,7 +76,13 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
         seed, samples = int(rng.integers(2**31)), Samples(X, sample_weight)
         self.classes_, labels = fit_encoding(y, len(samples), samples.weights)
         rows = present(samples.weights, len(samples))
-        samples, labels, rows = samples.take(rows), labels[rows], np.arange(len(rows))
+        samples, labels = samples.take(rows), labels[rows]
+        if given is None and all(map(is_ours, named.values())):
+            samples, labels = _with_copies_as_weights(samples, labels)
+        if np.iterable(background):  # every member reads it
+            with naming("the background"):
+                background = as_source(background)
+        rows = np.arange(len(labels))
         held = self._hold_out(samples, labels, rng) if given is None and dev is None else rows[:0]
         learning = given is None and (dev is not None or len(held) > 0)
 
@@ -106,6 +114,7 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
     def enroll(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add the new classes in `y` to every model. Weights and calibrations stay as they are."""
         batch, models = as_batch(X), self._ours().items()
+        y, sample_weight = reusable(y), reusable(sample_weight)
         self.models_ = {name: copy.copy(model).enroll(batch, y, sample_weight) for name, model in models}
         self.classes_ = next(iter(self.models_.values())).classes_
         return self
@@ -171,7 +180,9 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
         return self.models_
 
     def _trials(self, X: Any) -> TrialScores:
-        batch = as_batch(X)
+        return concatenated(list(as_source(X).map(self._trials_of)))
+
+    def _trials_of(self, batch: Batch) -> TrialScores:
         parts = [model._trials(batch) for model in self._ours().values()]
         weights = np.array([self.weights_[name] or 1.0 for name in self.models_])
         priors = np.maximum(next(iter(self.models_.values())).class_prior_, 1e-300)
@@ -187,6 +198,11 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
 
     def _log_scores(self, X: Any) -> Float64Array:
         check_is_fitted(self)
+        if all(map(is_ours, self.models_.values())):
+            return concatenated(list(as_source(X).map(self._combined)))
+        return self._combined(X)
+
+    def _combined(self, X: Any) -> Float64Array:
         samples, logs = Samples(X), []
         for name in self.models_:
             calibration = self.calibrations_[name]
@@ -195,3 +211,11 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
         join = log_combine if self.dev_error_ is None else apply_weights
         weights = np.array([self.weights_[name] for name in self.models_])
         return join(logs, self.rule_, weights) / self.temperature_
+
+
+def _with_copies_as_weights(samples: Samples, labels: IndexArray) -> tuple[Samples, IndexArray]:
+    """So that a weight of 2 is a repeat, and no sequence is held out while its copy is trained on."""
+    distinct = Labelled(replace(samples.batch(), weights=samples.weights), labels).deduplicated()
+    if distinct.batch.weights is None:
+        return samples, labels
+    return Samples(distinct.batch, distinct.batch.weights), distinct.labels

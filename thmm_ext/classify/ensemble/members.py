@@ -11,7 +11,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import has_fit_parameter
 
-from thmm_ext._labels import encode, read_labels
+from thmm_ext._labels import encode, read_labels, reusable
 from thmm_ext.classify.sequence.classifier import SequenceClassifier
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.validation import as_array, as_batch
@@ -38,7 +38,7 @@ class Samples:
         if not len(self):
             raise ValueError("X holds no sequences.")
         stand_in = Batch(np.empty((len(self), 1)), np.arange(len(self) + 1))
-        self.weights = as_batch(stand_in, sample_weight=sample_weight).weights
+        self.weights = as_batch(stand_in, sample_weight=reusable(sample_weight)).weights
         self.rows, self.whole, self._packed = np.arange(len(self)), True, cache(lambda: as_batch(X))
 
     def __len__(self) -> int:

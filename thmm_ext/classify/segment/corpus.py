@@ -95,6 +95,7 @@ class Corpus:
 
 
 def utterance_names(names: Sequence[Any] | None, n: int, noun: str = "utterance") -> list[str]:
-    if names is not None and len(names) != n:
+    names = [f"{noun} {number}" for number in range(n)] if names is None else list(map(str, names))
+    if len(names) != n:
         raise ValueError(f"There are {n} utterances, but {len(names)} names.")
-    return [f"{noun} {number}" for number in range(n)] if names is None else list(map(str, names))
+    return names

@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from thmm_ext._labels import classes_of, encode, read_labels
+from thmm_ext._labels import classes_of, encode, read_labels, reusable
 from thmm_ext.classify.sequence.data import aligned, checked_source, concatenated
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.validation import as_batch
@@ -42,7 +42,7 @@ class ScoringClassifier(ClassifierMixin, BaseEstimator):
         """Return the accuracy. A label that training never saw counts as an error."""
         best = self._log_scores(X).argmax(axis=1)
         right = best == encode(read_labels(y, len(best)), self.classes_)
-        return float(np.average(right, weights=sample_weight))
+        return float(np.average(right, weights=reusable(sample_weight)))
 
     def _log_scores(self, X: Any) -> Float64Array:
         """(sequences, classes), with a finite maximum in every row."""
@@ -50,7 +50,7 @@ class ScoringClassifier(ClassifierMixin, BaseEstimator):
 
     def _packed(self, X: Any, sample_weight: Any = None) -> Batch:
         check_is_fitted(self)
-        return aligned(as_batch(X, self.n_features_in_, sample_weight), None, self.columns_)
+        return aligned(as_batch(X, self.n_features_in_, reusable(sample_weight)), None, self.columns_)
 
     def _map(self, function: Callable[[Batch], Any], X: Any) -> Any:
         """`function` of sequences, or of each batch of a source with the results joined."""

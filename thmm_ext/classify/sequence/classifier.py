@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from thmm_ext._labels import classes_of, encode_known
+from thmm_ext._labels import classes_of, encode_known, reusable
 from thmm_ext.classify.calibration import Calibration, calibration_if_needed, fit_calibration
 from thmm_ext.classify.errors import atomic
 from thmm_ext.classify.sequence import mmi, per_class, ubm
@@ -72,7 +72,7 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         y, sample_weight : (sequences,) labels and weights. A sequence of weight 0 counts as absent.
         background : a trained UBM, sequences to train one on in place of `X`, or True for a sample of `X`.
         """
-        batch = aligned(as_batch(X, sample_weight=sample_weight), None, _columns_of(background))
+        batch = aligned(as_batch(X, sample_weight=reusable(sample_weight)), None, _columns_of(background))
         return self._fit(from_labels(batch, y), background)
 
     def fit_batches(self, sources: Mapping[Any, Any], *, background: Any = None) -> Self:

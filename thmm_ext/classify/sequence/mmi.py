@@ -57,13 +57,13 @@ def train_mmi(
         raise ValueError(
             f"{batch.name(int(possible.argmin()))} has probability 0 under its own class. Leave it out."
         )
-    factor = scale or MARGIN / (median_margin(scores) if len(models) > 1 else 1.0)
+    factor = scale or MARGIN / (median_margin(scores, weights) if len(models) > 1 else 1.0)
 
     def evaluate(scores: Float64Array) -> tuple[float, Float64Array]:
         logs = log_softmax(factor * scores + log_priors, axis=1)
         errors = -np.exp(logs)
         errors[rows, labels] = -np.expm1(logs[rows, labels])
-        return float(np.average(logs[rows, labels], weights=weights)), errors * weights[:, None]
+        return float(np.average(logs[rows, labels], weights=weights)), errors * (weights > 0)[:, None]
 
     def statistics(k: int) -> list[Any]:
         return _statistics(models[k], batch, errors[:, k])
@@ -93,8 +93,9 @@ def _statistics(model: SequenceModel, batch: Batch, errors: Float64Array) -> lis
     """The numerator and denominator statistics of one class, with their common part cancelled."""
     stop_if_interrupted()
     sides = []
-    for weights in (errors, -errors):
-        chosen = np.flatnonzero(weights > NEGLIGIBLE * np.abs(errors).max())
+    for side in (errors, -errors):
+        chosen = np.flatnonzero(side > NEGLIGIBLE * np.abs(errors).max())
+        weights = side if batch.weights is None else side * batch.weights
         part = replace(batch.take(chosen), weights=weights[chosen], stacked=False)
         sides.append(model._record().statistics(part, exact=True) if len(chosen) else None)
     seen = sides[0] or sides[1]

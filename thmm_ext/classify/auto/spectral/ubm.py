@@ -44,7 +44,7 @@ class AdaptedUBM:
         x, width = torch.from_numpy(frames), frames.shape[1]
         with one_thread():
             some = x[rng.permutation(len(x))[:SAMPLE]]
-            spread = some.T.cov(correction=0) + RIDGE * torch.eye(width)
+            spread = some.T.cov(correction=0) + RIDGE * torch.eye(width, dtype=x.dtype)
             variances, axes = torch.linalg.eigh(spread)
             # Half whitened: the few loud directions would otherwise decide alone.
             projection = axes[:, -DIRECTIONS:] / variances[-DIRECTIONS:] ** 0.25
@@ -64,12 +64,12 @@ class AdaptedUBM:
                 return mean, own.T @ own, counts, offsets.half()
 
         found = parallel_map(component, members)
-        means, scatters, counts, offsets = map(torch.stack, zip(*found, strict=True))
         with one_thread():
+            means, scatters, counts, offsets = map(torch.stack, zip(*found, strict=True))
             sizes = counts.sum(1)[:, None, None] / weight
             # A component with few frames is shrunk toward the pooled covariance.
             covariances = (scatters + width * scatters.sum(0) / sizes.sum()) / (sizes + width)
-            covariances += RIDGE * torch.eye(width)
+            covariances += RIDGE * torch.eye(width, dtype=x.dtype)
             shares = (counts.sum(1) + 1e-3) / counts.sum()
             log_shares = _log_shares(counts, shares)
         return cls(spread, projection, centres, means, covariances, shares, offsets, log_shares)
@@ -94,7 +94,7 @@ class AdaptedUBM:
             projection, weights, biases = self._marginal(band)
             x = torch.from_numpy(frames[:, band.mask()[:-1]])
             owners = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths))
-            totals = torch.zeros(len(lengths), biases.shape[1])
+            totals = x.new_zeros(len(lengths), biases.shape[1])
             members = _members(x, projection, self.centres)
             for rows, weight, bias in zip(members, weights, biases, strict=True):
                 if len(rows):
@@ -136,7 +136,7 @@ def _members(x: Tensor, projection: Tensor, centres: Tensor) -> tuple[Tensor, ..
 
 def _adapted(centred: Tensor, classes: Tensor, n_classes: int, weight: float) -> tuple[Tensor, Tensor]:
     """Each class's count of frames in a component, and the offset of its mean."""
-    counts = weight * torch.bincount(classes, minlength=n_classes)
+    counts = weight * torch.bincount(classes, minlength=n_classes).to(centred.dtype)
     sums = weight * centred.new_zeros(n_classes, centred.shape[1]).index_add_(0, classes, centred)
     return counts, sums / (counts[:, None] + RELEVANCE)
 
