@@ -62,7 +62,7 @@ class AudioClassifier:
             return scores
         from thmm_ext._labels import encode_known
 
-        known = isinstance(claims, tuple) and claims in self.classifier.classes_.tolist()
+        known = isinstance(claims, tuple | frozenset) and claims in self.classifier.classes_.tolist()
         if known or isinstance(claims, str | bytes) or not np.iterable(claims):
             claims = [claims] * len(scores)
         return scores[np.arange(len(scores)), encode_known(claims, len(scores), self.classifier.classes_)]
