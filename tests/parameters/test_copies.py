@@ -8,9 +8,11 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from pomegranate.distributions import Normal
+from pomegranate.gmm import GeneralMixtureModel
 from sklearn.base import clone
 
 import thmm_ext as te
+from tests.parameters.kinds import MODELS, data
 
 H = te.TemporalHMM
 STATES = np.repeat(np.tile([0, 1], 8), 25)
@@ -162,3 +164,20 @@ def test_old_sums_inside_an_emission_are_not_trained_on():
     (state := Wrapped()).inner.summarize(torch.full((100, 1), 50.0))
     H([state], max_iter=1).fit(X)
     assert state.inner.means.item() == pytest.approx(X[0].mean())
+
+
+def test_a_clone_of_a_mixture_whose_components_were_all_edited():
+    mixture = GeneralMixtureModel([Normal(covariance_type="diag") for _ in range(2)])
+    model = H([mixture], random_state=0).fit(X)
+    for component in mixture.distributions:
+        component.means.data += 1
+        component.covs.data += 1
+    assert_allclose(clone(model).fit(X).distributions[0].priors, [0.5, 0.5])
+
+
+def test_a_clone_whose_initial_was_edited_knows_its_features():
+    frames, model = data("own"), MODELS["own"]()
+    for state in model.fit(frames).distributions:
+        for name, tensor in state.named_parameters():
+            tensor.data += 0.1 * name.endswith(("means", "covs"))
+    assert clone(model).fit(frames).d == 2

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from pomegranate.gmm import GeneralMixtureModel
 
+from thmm_ext.emissions import stock
 from thmm_ext.emissions import window as tracking
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group, Linear, read_emission, widened
@@ -159,6 +160,11 @@ class Mixtures(Group):
         )
         reader.settled.append((module, node := Node(cls, scope, {"priors": priors}, {}, parts)))
         return node
+
+    @classmethod
+    def settle(cls, module: Any, node: Node, parameters: Parameters) -> None:
+        whole = not parameters.lacks(node) and parameters.value(node, "priors") is not None
+        stock.settle(module, parameters.features_of(node), whole)
 
     def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
         super().__init__(nodes, names, parameters)

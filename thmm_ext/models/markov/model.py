@@ -133,7 +133,10 @@ class MarkovModel(SequenceModel):
     @property
     def d(self) -> int | None:
         """The number of features."""
-        sizes = (getattr(part, "d", None) for part in members(self._modules.get("distributions") or ()))
+        sizes = (
+            getattr(part, "d", None) or getattr(vars(part).get("_modules", {}).get("initial"), "d", None)
+            for part in members(self._modules.get("distributions") or ())
+        )
         return next(filter(None, sizes), vars(self)["d"])
 
     @d.setter
