@@ -181,3 +181,19 @@ def test_a_clone_whose_initial_was_edited_knows_its_features():
         for name, tensor in state.named_parameters():
             tensor.data += 0.1 * name.endswith(("means", "covs"))
     assert clone(model).fit(frames).d == 2
+
+
+def test_a_new_learning_rate_is_cloned_without_what_was_learned():
+    model = H([Stepped(1.0), Stepped(19.0)], max_iter=2).fit(X)
+    model.distributions[0].optimizer.param_groups[0]["lr"] = 0.001
+    state = clone(model).distributions[0]
+    assert (state.mean.item(), state.optimizer.param_groups[0]["lr"], state.optimizer.state) == (1, 0.001, {})
+
+
+def test_an_edit_through_a_property_is_cloned():
+    class Private(Shifted):
+        mean = property(lambda self: self._mean, lambda self, value: setattr(self, "_mean", value))
+
+    model = H([Private(1.0), Private(9.0)]).fit(X)
+    model.distributions[0].mean = 3.0
+    assert [state.mean for state in clone(model).distributions] == [3.0, 9.0]

@@ -101,6 +101,10 @@ cdef void fill_floors(
             floor = of_within * min(heavy, within / sound)
         else:
             floor = of_total * total if collapsed else min(of_total * total, of_within * old[k, j])
+        # A collapse that has met the floor leaves no spread at all. One that keeps some is a narrow state.
+        if not constant and old[k, j] <= 10 * floor and 4 * n * counts[k, j] >= weight:
+            if variances[k, j] > 1e-14 * (old[k, j] + means[k, j] ** 2):
+                floor = min(floor, of_within * variances[k, j])
         floor = max(floor, resolved, of_typical * limits[k, j, TYPICAL] / max(counts[k, j], 1.0))
         floors[k, j] = -floor if constant else floor
 

@@ -5,14 +5,15 @@ A record holds the modules themselves. Training works on copies, which are writt
 
 import copy
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pomegranate.distributions import Categorical, JointCategorical, Normal
+from pomegranate.distributions import Categorical, JointCategorical, LogNormal, Normal
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.family import DRAWS, Family
@@ -73,6 +74,8 @@ class Unsummarized:
 
 def _log_density(leaf: Any, *inputs: torch.Tensor) -> torch.Tensor:
     """A distribution's `log_probability`, or any other module's output, with one value a frame."""
+    if getattr(type(leaf), "log_probability", None) is LogNormal.log_probability:  # which leaves out 1 / x
+        return leaf.log_probability(*inputs) - inputs[0].log().sum(dim=1)
     if hasattr(leaf, "log_probability"):
         return leaf.log_probability(*inputs)
     return leaf(*inputs).squeeze(-1)
@@ -126,6 +129,19 @@ def _refresh(leaf: Any) -> None:
     for part in modules.walk(leaf):
         if part is not leaf._modules.get("initial"):
             stock.refresh(part, keep_sums=True)
+
+
+@contextmanager
+def _evaluating(leaf: Any) -> Iterator[None]:
+    """In training mode, dropout and batch normalisation would make a score depend on chance and on other frames."""
+    training = [part for part in modules.walk(leaf) if part.training]
+    for part in training:
+        vars(part)["training"] = False
+    try:
+        yield
+    finally:
+        for part in training:
+            vars(part)["training"] = True
 
 
 class Adapter(Family):
@@ -190,7 +206,8 @@ class Adapter(Family):
         copies = _Copies(inputs)
         for k, leaf in enumerate(self.leaves if len(seen) else ()):
             _refresh(leaf)
-            out[k, rows] = _checked(partial(_log_density, leaf), copies.of(leaf), self.names[k], seen)
+            with _evaluating(leaf):
+                out[k, rows] = _checked(partial(_log_density, leaf), copies.of(leaf), self.names[k], seen)
         return widened(out.T, dtype, stride)
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Unsummarized:

@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable
+from inspect import CO_VARARGS
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,13 +31,21 @@ def without_labels(fit: Fit) -> Fit:
     @functools.wraps(fit)
     def wrapper(self: Any, X: Any, *rest: Any, **named: Any) -> Any:
         caller: Any = sys._getframe(1)
-        while caller.f_code.co_name == "fit" and caller.f_locals.get("self") is self:  # a subclass's own
+        while caller.f_back and _is_called_on(self, caller):  # a subclass's own, or its decorator
             caller = caller.f_back
         if caller.f_globals.get("__name__", "").startswith(("sklearn.", "imblearn.")):
-            rest, named = rest[1:], {name: value for name, value in named.items() if name != "y"}
+            labels = [caller.f_locals.get(name) for name in ("y", "y_train")]
+            named = {name: value for name, value in named.items() if not any(value is y for y in labels)}
+            rest = rest[1:]
         return fit(self, X, *rest, **named)
 
     return wrapper  # type: ignore[return-value]
+
+
+def _is_called_on(model: Any, frame: Any) -> bool:
+    own = frame.f_locals
+    packed = own.get("args") if frame.f_code.co_flags & CO_VARARGS else None
+    return own.get("self") is model or (isinstance(packed, tuple) and bool(packed) and packed[0] is model)
 
 
 def untrained(model: Any) -> Any:

@@ -67,14 +67,21 @@ def _holder(module: Module, dotted: str) -> tuple[Module | None, str]:
 
 
 def checksum(module: Module, names: Iterable[str] | None = None) -> int:
-    """Of what a module holds under public names, or under those of them that are in `names`."""
+    """Of what a module holds under public names, or under those in `names`, and of its own settable properties.
+
+    An optimiser's settings are no part of what an emission has learned, so it is left out of `names`.
+    """
     inside, found = set(map(id, walk(module))), list[Any]()
     for dotted in sorted(attributes_of(module) if names is None else names):
         holder, name = _holder(module, dotted)
         if not name.startswith("_") and name not in ("training", "d", "name"):
             value: Any = None if holder is None else attributes_of(holder).get(name)
             whole = isinstance(value, Module) and id(value) in inside
-            found.append(checksum(value) if whole else _digest(value, inside))
+            if names is None or not isinstance(value, Optimizer):
+                found.append(checksum(value) if whole else _digest(value, inside))
+    for name, member in vars(type(module)).items():
+        if isinstance(member, property) and member.fset and not name.startswith("_"):
+            found.append(_digest(getattr(module, name, None), inside))
     return zlib.crc32(repr(found).encode())
 
 
@@ -114,6 +121,10 @@ def differences(modules: Sequence[Module], twins: Sequence[Module], apart: Colle
                 ours: Any = getattr(holder, name, None)
                 if type(ours) is type(theirs) and _trained_by(theirs, memo) == _trained_by(ours, {}):
                     memo[id(theirs)], value[0] = ours, theirs.state_dict()
+                    if _digest(value[0]["param_groups"], ()) == _digest(
+                        ours.state_dict()["param_groups"], ()
+                    ):
+                        del value[0]["param_groups"]  # so that a later edit to them outlasts these changes
     for twin in twins:
         prepare_copy(twin, memo)
     return copy.deepcopy(changes, memo)
@@ -144,7 +155,7 @@ def apply(module: Module, changes: Changes) -> None:
         if _is_kept(ours) and isinstance(theirs, torch.Tensor):
             ours.data = theirs.to(ours.device)
         elif isinstance(ours, Optimizer) and isinstance(theirs, dict):
-            ours.load_state_dict(theirs)
+            ours.load_state_dict(ours.state_dict() | theirs)
         elif value and theirs is None:
             setattr(holder, name, None)
         else:

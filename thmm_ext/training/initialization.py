@@ -106,9 +106,11 @@ class Starter:
 
     def _estimate(self, parameters: Record, leaves: list[Node], columns: IndexArray) -> Record:
         parameters, given = parameters.detached(), parameters.values
-        guesses = {
-            k: v for leaf in leaves for k, v in leaf.kind.placeholders(leaf, self.frames, parameters).items()
-        }
+        guesses: dict[int, Any] = {}
+        ordinary = self.frames if self.tame.all() else self.frames.take(np.flatnonzero(self.tame))
+        for leaf in leaves:
+            frames = self.frames if leaf.has("bounded") or leaf.has("symbols") else ordinary
+            guesses |= leaf.kind.placeholders(leaf, frames, parameters)
         rough = parameters.filled(guesses).completed()
         rough = rough.with_inertia(lambda i, slot: float(given[i] is not None or slot.domain is None))
         sizes, n = [leaf.size for leaf in leaves], len(columns)

@@ -9,6 +9,8 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
+from torch.utils.data import DataLoader
 
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, join
 from thmm_ext.inference.statistics import Statistics
@@ -123,7 +125,13 @@ class Batches(Source):
         first, n_features, columns = 0, None, self.columns
         items, self._begun = self._begun or self.batches, None
         for item in items:
+            item = item[0] if _is_wrapped(item) else item
             X, weights = item if _is_weighted(item) else (item, None)
+            if isinstance(self.batches, DataLoader) and _may_be_labels(weights):
+                raise ValueError(
+                    "The loader gives whole numbers beside its sequences, which may be labels. A model takes "
+                    "only weights there: leave labels out, or give weights as floats."
+                )
             batch = as_batch(X, n_features, weights, columns=columns, first=first)
             batch = replace(batch, numbers=np.arange(first, first + len(batch)))
             first, n_features, columns = first + len(batch), batch.n_features, batch.columns
@@ -141,8 +149,19 @@ class Batches(Source):
 def _is_batch(item: Any) -> bool:
     """Whether this holds several sequences. A nested list of numbers is one sequence."""
     if isinstance(item, list | tuple):
-        return len(item) > 0 and (getattr(item[0], "ndim", None) == 2 or _is_weighted(item))
+        return len(item) > 0 and (
+            getattr(item[0], "ndim", None) == 2 or _is_weighted(item) or _is_wrapped(item)
+        )
     return isinstance(item, Batch) or getattr(item, "ndim", None) == 3
+
+
+def _is_wrapped(item: Any) -> bool:
+    """As a loader over a TensorDataset gives its one tensor."""
+    return isinstance(item, list | tuple) and len(item) == 1 and getattr(item[0], "ndim", None) == 3
+
+
+def _may_be_labels(weights: Any) -> bool:
+    return isinstance(weights, torch.Tensor) and not weights.is_floating_point() and not weights.all()
 
 
 def _is_weighted(item: Any) -> bool:

@@ -105,7 +105,9 @@ class Autoregressions(Regressions):
     @classmethod
     def guess(cls, node: Node, frames: Frames) -> dict[str, Any]:
         (mean, covs), d = super().guess(node, frames).values(), frames.values.shape[1]
-        return {"coefficients": np.zeros((node.settings["order"], d, d)), "bias": mean, "covs": covs}
+        walk = np.zeros((node.settings["order"], d, d))
+        walk[0] = np.eye(d)  # which stays along any direction that rounding hides from the regression
+        return {"coefficients": walk, "bias": 0 * mean, "covs": covs}
 
     @classmethod
     def group_of(cls, node: Node, parameters: Parameters) -> tuple[type[Group], Hashable]:
