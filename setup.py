@@ -4,8 +4,8 @@ THMM_KERNELS=chain,kalman builds only those sources; THMM_SANITIZE=1 adds bounds
 """
 
 import os
-import platform
 import sys
+import sysconfig
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -14,16 +14,17 @@ from setuptools import Extension, setup
 KERNELS = Path("thmm_ext/_kernels")
 PRECISIONS = {"float32": ("float", "uint32_t"), "float64": ("double", "uint64_t")}
 SANITIZE = bool(os.environ.get("THMM_SANITIZE"))
+TARGET = sysconfig.get_platform()  # not this machine's, when cross-compiling
 
 # Name: (bytes in a vector, flags). No -ffast-math: it would turn on flush-to-zero for the whole process.
 if sys.platform == "win32":
-    FLAGS = ["/O2", "/DCYTHON_INLINE=__forceinline"]
+    FLAGS = ["/std:c++17", "/O2", "/DCYTHON_INLINE=__forceinline"]
     BUILDS = {"baseline": (0, [])}  # MSVC has no vector types, so a vector is one number there
 else:
-    FLAGS = ["-O3", "-g0", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast"]
+    FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast"]
     FLAGS += ["-fno-strict-aliasing", "-DCYTHON_INLINE=inline __attribute__((always_inline))"]
     BUILDS = {"baseline": (16, [])}
-    if platform.machine() == "x86_64" and "arm64" not in os.environ.get("ARCHFLAGS", ""):
+    if TARGET.endswith("x86_64") and "arm64" not in os.environ.get("ARCHFLAGS", ""):
         BUILDS["avx2"] = (32, ["-mavx2", "-mfma"])
         BUILDS["avx512"] = (64, ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"])
 SANITIZER = (
