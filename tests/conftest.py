@@ -10,12 +10,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=dispatch.instruction_sets())
+@pytest.fixture(params=[*dispatch.instruction_sets(), "baseline-unflushed"])
 def instruction_set(request, monkeypatch):
-    """Run on one build of the kernels, whatever the size of the model."""
-    monkeypatch.setattr(dispatch, "instruction_sets", lambda: (request.param,))
+    """Run on one build of the kernels, whatever the size of the model. The last keeps its denormals."""
+    name, _, unflushed = request.param.partition("-")
+    monkeypatch.setattr(dispatch, "instruction_sets", lambda: (name,))
     dispatch.kernel.cache_clear()
-    yield request.param
+    modules = [dispatch.kernel(source, dtype) for source in ("chain", "densities") for dtype in "fd"]
+    for module in modules:
+        module.set_flushing(not unflushed)
+    yield name
+    for module in modules:
+        module.set_flushing(True)
     dispatch.kernel.cache_clear()
 
 

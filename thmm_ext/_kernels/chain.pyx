@@ -4,6 +4,7 @@ cdef enum:
     MOST_TOGETHER = 32
 
 include "simd/vector.pxi"
+include "simd/denormals.pxi"
 include "simd/elementary.pxi"
 include "simd/multiply.pxi"
 include "hmm/semiring.pxi"

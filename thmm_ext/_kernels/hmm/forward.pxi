@@ -143,7 +143,7 @@ cdef inline double observe(
             if mode == BEST:
                 alpha.m = pred.m + (x - shift)
             elif mode == SCALED:
-                alpha.m = pred.m * vexp(x) * power_of_two(-shift)
+                alpha.m = pred.m * (vexp(x) * power_of_two(-shift))  # rescaled before it can underflow
             else:
                 pred.e = pred.e - shift
                 alpha = normalised(times(mode, pred, wide_exp(x)))

@@ -92,10 +92,14 @@ cdef inline Wide across(int mode, Wide x) noexcept nogil:
 
 
 cdef inline vec share(int mode, Wide part, Wide whole) noexcept nogil:
-    """part / whole as a plain number, and 0 where both are zero."""
+    """part / whole as a plain number, and 0 where both are zero.
+
+    In SCALED a denormal whole counts as zero, flushed or not: its reciprocal would be infinite, and the floor
+    on transitions makes its mass negligible.
+    """
     if mode == WIDE:
         return scaled(part.m / whole.m, part.e - whole.e)
-    return if_less(splat(0), whole.m, part.m / whole.m, splat(0))
+    return if_less(splat(SMALLEST_NORMAL), whole.m, part.m / whole.m, splat(0))
 
 
 cdef inline Wide normalised(Wide x) noexcept nogil:

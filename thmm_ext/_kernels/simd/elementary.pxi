@@ -2,14 +2,8 @@
 
 cdef extern from *:
     """
-    #ifdef __SSE2__
-    #include <xmmintrin.h>
-    static inline unsigned flush_denormals() { unsigned old = _mm_getcsr(); _mm_setcsr(old | 0x8040); return old; }
-    #define restore_denormals(old) _mm_setcsr(old)
-    #else
-    #define flush_denormals() 0u
-    #define restore_denormals(old) (void)(old)
-    #endif
+    #include <float.h>
+    #define SMALLEST_NORMAL (SINGLE ? FLT_MIN : DBL_MIN)
     #define FRACTION (SINGLE ? 23 : 52)
     #define BIAS (SINGLE ? 127 : 1023)
     #define LN2 0.6931471805599453
@@ -20,13 +14,11 @@ cdef extern from *:
     #define tally(total, v) (*(total) += (v))
     #endif
     """
-    # Denormals cost x86 about 100 cycles each. A kernel flushes them on its own thread until it returns.
-    unsigned flush_denormals() noexcept nogil
-    void restore_denormals(unsigned old) noexcept nogil
     void tally(double* total, vec v) noexcept nogil  # add each lane to its double
     const int FRACTION
     const int BIAS
     const double LN2
+    const double SMALLEST_NORMAL
 
 ctypedef struct Wide:  # m * 2**e. Zero is (0, -inf)
     vec m
