@@ -24,6 +24,8 @@ def main(argv: Sequence[Any] | None = None) -> int:
         signal.signal(signal.SIGINT, stop_at_once)
     if hasattr(sys.stdout, "reconfigure"):  # a name that the terminal cannot show is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Under any other method the locks of tqdm and numba have names, which `_exit` would leak with a warning.
+    import_module("multiprocessing").set_start_method("fork" if hasattr(os, "fork") else "spawn", force=True)
     os._exit(_run(None))  # taking torch apart again would add about a second
 
 
@@ -32,6 +34,7 @@ def _run(argv: Sequence[Any] | None) -> int:
         options = parse(None if argv is None else [str(argument) for argument in argv])
         with warnings.catch_warnings(), displayed(options.command):
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            warnings.simplefilter("ignore", SyntaxWarning)  # a dependency's, when it is first compiled
             import_module(f"thmm_ext.cli.{options.module}").run(options)
     except KeyboardInterrupt:
         return INTERRUPTED
