@@ -120,11 +120,9 @@ def differences(modules: Sequence[Module], twins: Sequence[Module], apart: Colle
                 holder, name = _holder(module, dotted)
                 ours: Any = getattr(holder, name, None)
                 if type(ours) is type(theirs) and _trained_by(theirs, memo) == _trained_by(ours, {}):
-                    memo[id(theirs)], value[0] = ours, theirs.state_dict()
-                    if _digest(value[0]["param_groups"], ()) == _digest(
-                        ours.state_dict()["param_groups"], ()
-                    ):
-                        del value[0]["param_groups"]  # so that a later edit to them outlasts these changes
+                    memo[id(theirs)], value[0] = ours, (state := theirs.state_dict())
+                    if _digest(state["param_groups"], ()) == _digest(ours.state_dict()["param_groups"], ()):
+                        del state["param_groups"]  # so that a later edit to them outlasts these changes
     for twin in twins:
         prepare_copy(twin, memo)
     return copy.deepcopy(changes, memo)
