@@ -85,3 +85,33 @@ def test_a_model_replaces_only_a_model(thmm, voices, voice_model, tmp_path, comm
     assert thmm(command, *inputs, "-o", output).status == 0 and not te.load(output).segments
     output.chmod(0o444)
     assert thmm(command, *inputs, "-o", output, "--force").refuses(output, "read-only")
+
+
+@pytest.mark.parametrize(
+    ("kept", "output"),
+    [
+        ("annotations/a.TextGrid", "annotations"),
+        ("annotations/other.TextGrid", "annotations/other.TextGrid"),
+        ("../ref.ctm", "../ref.ctm"),
+    ],
+)
+def test_labels_are_kept_wherever_they_lie(thmm, phone_model, takes, kept, output):
+    (takes.parent / "annotations").mkdir()
+    path, segments = takes.parent / kept, [(0, 0.9, "low")]
+    (write_ctm if path.suffix == ".ctm" else write_textgrid)(path, {"a": segments})
+    run = thmm("predict", phone_model, takes / "a.wav", "--recognize", "-o", takes.parent / output, "--force")
+    assert run.refuses("own labels") and read_labels(path).segments == segments
+
+
+def test_predictions_do_not_replace_alignments_that_serve_as_labels(thmm, phone_model, takes):
+    arguments = phone_model, takes, "-o", takes.parent / "annotations", "--force"
+    assert thmm("align", *arguments).status == thmm("align", *arguments).status == 0
+    assert thmm("predict", *arguments, "--recognize").refuses("own labels")
+
+
+def test_a_corrected_prediction_given_as_labels_is_read_and_kept(thmm, phone_model, takes, tmp_path):
+    write_textgrid(path := takes / "a.predicted.TextGrid", {"predicted": (segments := [(0.1, 0.7, "low")])})
+    assert thmm("predict", phone_model, takes, "--labels", path, "--force").refuses(path, "own labels")
+    assert read_labels(path).segments == segments
+    assert thmm("predict", phone_model, takes, "--labels", path, "-o", tmp_path / "out").status == 0
+    assert [segment[:2] for segment in read_labels(tmp_path / "out" / "a.TextGrid").segments] == [(0.1, 0.7)]

@@ -159,8 +159,10 @@ def test_unlabelled_stretches_stay_unlabelled(thmm, phones, recording, tmp_path)
     for audio in (corpus / "test").glob("*.wav"):
         truth = read_labels(audio.with_suffix(".TextGrid"))
         for command, *extra in (("predict",), ("predict", "--recognize"), ("align",)):
-            assert thmm(command, model, audio, *extra, "-o", tmp_path / "o.ctm", "--force").status == 0
-            assert_close(read_labels(tmp_path / "o.ctm"), truth)
+            assert (
+                thmm(command, model, audio, *extra, "-o", tmp_path / f"{command}.ctm", "--force").status == 0
+            )
+            assert_close(read_labels(tmp_path / f"{command}.ctm"), truth)
     # A segment that is given gets a label, however much it sounds like a gap.
     write_textgrid(recording[0].with_suffix(".TextGrid"), [Segment(0.01, 0.14, "x")])
     [found] = json.loads(thmm("predict", model, recording[0], "--json").out)[0]["segments"]

@@ -13,7 +13,7 @@ from thmm_ext.cli.failures import Failures
 from thmm_ext.io.container import is_model
 from thmm_ext.speech import Segment, write_ctm, write_textgrid
 from thmm_ext.speech.layouts import AUDIO_SUFFIXES
-from thmm_ext.speech.pairing import ALIGNED, PREDICTED, SUFFIXES, belongs_to_a_recording
+from thmm_ext.speech.pairing import ALIGNED, PREDICTED, SUFFIXES, belongs_to_a_recording, ignored_by
 
 _SUFFIXES = {"textgrid": ".TextGrid", "ctm": ".ctm"}
 
@@ -70,8 +70,11 @@ class Outputs:
             if (owner := owners.setdefault((target, name), path)) != path:
                 raise ValueError(f"{path}: its labels would replace those of {owner}. Rename one of the two.")
         protected = {_identity(path) for path in references if path.exists()}
-        for target, path in dict(zip(self.targets, paths, strict=True)).items():
-            if target.exists() and (_identity(target) in protected or belongs_to_a_recording(target, path)):
+        ignored = ignored_by(options.command)
+        for target in dict.fromkeys(self.targets):
+            if target.exists() and (
+                _identity(target) in protected or belongs_to_a_recording(target, ignored)
+            ):
                 raise ValueError(
                     f"{target}: this holds a recording or its own labels. Give another place with -o."
                 )

@@ -23,7 +23,7 @@ from thmm_ext.cli.reading import (
     read_verifier,
 )
 from thmm_ext.speech import FrontEnd, Recording, Segment, Utterance, gaps, read_sample_rate
-from thmm_ext.speech.pairing import ALIGNED, PREDICTED, LabelIndex
+from thmm_ext.speech.pairing import LabelIndex, ignored_by
 
 
 def run(options: Namespace) -> None:
@@ -100,7 +100,7 @@ def _with_labels(
     aligning = options.command == "align"
     indexes: dict[Any, list[LabelIndex]] = {}
     items: dict[Path, Path | Recording] = {}
-    references = set()
+    references = {options.labels} if options.labels else set()
     for path, root in roots.items():
         try:
             read_sample_rate(path)  # a wrong path is told of as such, not as a missing transcript
@@ -109,7 +109,7 @@ def _with_labels(
             if not path.is_file():
                 continue
         if (key := (root or path.parent, root is not None)) not in indexes:
-            ignored = (PREDICTED, ALIGNED) if aligning else (PREDICTED,)
+            ignored = ignored_by(options.command)
             # Labels that --labels puts aside are still the recording's.
             sources = dict.fromkeys([options.labels, None])
             indexes[key] = [LabelIndex(key[0], source, options.tier, key[1], ignored) for source in sources]

@@ -58,6 +58,8 @@ class LabelIndex:
         self._given = labels is not None
         for path in files:
             suffix, key = path.suffix.lower(), _key(path.with_suffix(""))
+            if labels is not None and labels.is_file() and path.name.lower().endswith(_OUR_ENDINGS):
+                key = _key(path.with_suffix("").with_suffix(""))
             if suffix in (".mlf", ".ctm"):
                 self._masters[suffix].append(path)
             elif suffix in SUFFIXES:
@@ -123,21 +125,24 @@ class LabelIndex:
         return self._entries[suffix]
 
 
-def belongs_to_a_recording(path: Path, audio: Path) -> bool:
-    """Whether a file is audio, the labels beside some audio, or those of `audio` in a folder such as lab/.
+def belongs_to_a_recording(path: Path, ignored: tuple[str, ...]) -> bool:
+    """Whether a file is audio, or a label file other than the command line's output of the `ignored` kinds.
 
-    This looks from the file's side, so it holds however little of the corpus a command was given.
+    Labels may lie anywhere in a corpus, of which a command may be given any part, so their place proves nothing.
     """
     real = path.resolve()
     if real.suffix.lower() in AUDIO_SUFFIXES:
         return True
-    if _is_output(real, (PREDICTED, ALIGNED)):
-        return False
-    key, own = _key(real.with_suffix("")), _key(audio.parent.resolve() / audio.name)
-    if _near(key) & _near(own) and not set(key[:-1]).difference(own).isdisjoint(_LABEL_FOLDERS):
-        return True
-    endings = [*AUDIO_SUFFIXES, *map(str.upper, AUDIO_SUFFIXES)]
-    return any(real.with_suffix(ending).exists() for ending in endings)
+    return (
+        real.suffix.lower() in (*SUFFIXES, ".wrd")
+        and real.stat().st_size > 0
+        and not _is_output(real, ignored)
+    )
+
+
+def ignored_by(command: str) -> tuple[str, ...]:
+    """The kinds of output that a command does not take for a recording's labels."""
+    return (PREDICTED, ALIGNED) if command == "align" else (PREDICTED,)
 
 
 def _rate_of(audio: Path) -> int:
