@@ -249,3 +249,77 @@ def test_the_phone_tier_is_found_inside_a_longer_name(tmp_path, tier):
     tiers = {"spk1_words": [(0, 1, "word")], "headphones": [(0, 1, "on")], tier: [(0, 1, "w")]}
     write_textgrid(tmp_path / "a.TextGrid", tiers)
     assert read_labels(tmp_path / "a.TextGrid").transcript == ["w"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["ORT-MAU", "KAN-MAU", "MAU"],
+        ["ORT-MAU", "phones_1"],
+        ["phonetic_notes", "phones_auto", "spk1_phones", "phonetic", "phones"],
+        ["phonetic_notes", "spk1_phones"],
+    ],
+)
+def test_the_closest_tier_name_wins(tmp_path, names):
+    write_textgrid(tmp_path / "a.TextGrid", {name: [(0, 1, name)] for name in names})
+    assert read_labels(tmp_path / "a.TextGrid").transcript == names[-1:]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.lab"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("phones\t\t0.0\t0.5\t0.5\ta\nphones\t\t0.5\t1.0\t0.5\tb", "line 1: .*two times"),
+        ("a\t0.0\t0.5", "line 1: .*two times"),
+        ("a 0 8000\nb 8000 16000\nc 16000 20000", r"line \d: .*two times"),
+        ("spk1 0.0 0.5 a\nspk1 0.5 1.0 b", "line 1: .*two times"),
+        ("0.0 - 0.5 a", "line 1: .*two times"),
+        ("0.0s 0.5s a", "line 1: .*two times"),
+        ("00:00\t00:05\ta", "line 1: .*(two times|a number)"),
+        ("1\n00:00:00,000 --> 00:00:00,500\na\nb", "line 2: .*two times"),
+        ("[00:00.000 --> 00:00.500] a", "line 1: .*two times"),
+        ("0,0.5,1", "line 1: .*two times"),
+        ("label,start,end\na,0,0.5", "line 2: .*two times"),
+        ("0|0.5|a", "line 1: .*two times"),
+        ("0\t1\t3\n2\t3\t7", "line 1: .*two times"),
+        ("0.0\t0.5\t0.5\ta\n0.5\t0.53\t0.030\tb", "line 1: .*durations"),
+        ("0 5000000 5000000 a\n5000000 7000000 2000000 b", "line 1: .*durations"),
+        ("0.0\t0.5\tspk1\ta", "line 1: .*'spk1' or 'a'"),
+    ],
+)
+def test_other_layouts_of_times_are_refused(write, name, text, message):
+    with pytest.raises(ValueError, match=f"{name}, {message}"):
+        read_labels(write(name, text))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.lab", "0.00 0.50 a 0.9\n0.5 1.0 b 1", "a b"),
+        ("a.lab", "0.00\t0.50\ta -12.5\n0.5 1.0 b -inf", "a b"),
+        ("a.txt", "route 66\nroute 3.5", "route 66 route 3.5"),
+        ("a.txt", "3.5 percent\n2 apples", "3.5 percent 2 apples"),
+        ("a.txt", "it takes 1.5-2 hours", "it takes 1.5-2 hours"),
+        ("a.txt", "1,250.50 dollars", "1,250.50 dollars"),
+        ("a.txt", "1999 2000 were dry", "1999 2000 were dry"),
+        ("a.txt", "0 46797 'Tis a suit.", "'Tis a suit."),
+        ("a.txt", "2048 46797 12 people", "12 people"),
+        ("a.txt", "0 46797 Stop.", "Stop."),
+        ("a.lab", "4 7 1", "4 7 1"),
+        ("a.lab", "4 7 oh", "4 7 oh"),
+        ("a.lab", "0 3\n2200000 7", "3 7"),
+        ("a.mlf", '#!MLF!#\n"a.rec"\n0 sil -1.5\n2200000 7 -3.2\n.', "sil 7"),
+    ],
+)
+def test_numbers_are_kept_only_where_they_are_labels(write, name, text, words):
+    assert read_labels(write(name, text)).transcript == words.split()
+
+
+def test_a_word_inside_another_is_refused(write):
+    with pytest.raises(ValueError, match=r"line 2: .*overlaps the one on line 1"):
+        read_labels(write("a.wrd", "0 16000 a\n4000 8000 b\n16000 20000 c"), 16_000)
+
+
+def test_times_too_small_for_htks_units_are_refused(write):
+    with pytest.raises(ValueError, match=r"line 1: .*Check the units"):
+        read_labels(write("a.lab", "1 2 three\n4 5 six"))

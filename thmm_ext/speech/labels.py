@@ -2,29 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from pathlib import Path
 
+from thmm_ext.speech import columns
 from thmm_ext.speech.audio import MAX_HOURS, StrPath
+from thmm_ext.speech.columns import HTK_LINE, TWO_TIMES, Lines
 from thmm_ext.speech.ctm import read_ctm
 from thmm_ext.speech.segments import NUMBER, Entry, Labels, fault, parse_number, read_lines
 from thmm_ext.speech.textgrid import read_textgrid
 
-Lines = list[tuple[int, str]]
-
 _HTK_UNITS = 10_000_000  # a second
-# Looser than a number, so that times with a decimal comma, or from a CSV, are refused and not taken for words.
-_TWO_TIMES = re.compile(
-    r"[-+]?[.,]?\d[-+\d.,:eE]*+[\s;]++[-+]?[.,]?\d[-+\d.,:eE]*+(?:[\s;]|$)"
-    r'|[\d.]++,[\d.]++,[^\s\d]|"[\d.]++"[\s,;]++"[\d.]++"'
-)
 _HTK_NAME = re.compile(r"""(["'])(?P<quoted>(?:\\.|(?!\1)[^\\])++)\1(?:\s|$)|\S+""")
-# HTK's "[start] name [score]", and any higher levels. A negative number after another is a score.
-_HTK_LINE = re.compile(
-    rf"(?:(?P<start>{NUMBER.pattern})\s++(?!-\d))?(?P<name>\S++)(?:\s++(?P<score>{NUMBER.pattern})(?!\S))?(?P<more>.*)"
-)
-_SCORED = re.compile(rf"(\S++)\s++(?=-|\S*[.eE]){NUMBER.pattern}(?:\s.*)?")  # unlike the "2" of "take 2"
-_TIMIT_SENTENCE = re.compile(r"0 \d{4,6} ([^\W\d]\S* [^-\d].*)")
 # Audacity gives a selection's frequencies a line of their own, after a backslash. "#N/A" is a spreadsheet's error.
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]++[!?])|;;|\\\t")
 _HTK_ESCAPE = re.compile(rb"""\\([0-3][0-7][0-7]|["'\\])""")
@@ -50,14 +39,18 @@ def read_labels(path: StrPath, sample_rate: int | None = None, tier: str | int |
     lines = read_lines(path)
     if (header := _festival_header(lines)) is not None:
         return Labels.timed(path, _festival(path, lines[:header], lines[header + 1 :])).check()
-    if suffix == ".txt" and len(lines) == 1 and (sentence := _TIMIT_SENTENCE.fullmatch(lines[0][1])):
-        return Labels.untimed(path, ((lines[0][0], word) for word in sentence[1].split()))
-    if not _has_times(lines) or (suffix == ".txt" and _is_digit_transcript(lines)):
+    if suffix == ".txt" and (sentence := columns.timit_sentence(lines)):
+        return Labels.untimed(path, ((lines[0][0], word) for word in sentence))
+    in_samples = suffix in (".phn", ".wrd")
+    if not in_samples and columns.has_starts_and_names(lines):
+        return _htk_transcript(path, lines)
+    if not columns.has_times(lines) or (not in_samples and columns.is_digit_transcript(lines, suffix)):
         lines = list(_first_alternative(lines))
-        if _has_starts_or_scores(lines, suffix):
+        columns.refuse_other_times(path, lines)
+        if columns.has_starts_or_scores(lines, suffix):
             return _htk_transcript(path, lines)
         return Labels.untimed(path, ((n, word[0]) for n, text in lines for word in re.finditer(r"\S+", text)))
-    if suffix not in (".phn", ".wrd"):
+    if not in_samples:
         return _htk(path, lines).check()
     if not sample_rate:
         raise ValueError(f"{path}: its times are sample numbers. Give the sample_rate of its audio file.")
@@ -75,7 +68,7 @@ def read_mlf(path: StrPath) -> dict[str, Labels]:
     for line, text in rest:
         if text == "#!MLF!#":  # MLFs joined with cat repeat it
             continue
-        if re.search(r"\s[-=]>\s", text) or _TWO_TIMES.match(text):
+        if re.search(r"\s[-=]>\s", text) or TWO_TIMES.match(text):
             raise fault(path, line, 'expected a name such as "*/a.lab", with its labels on the next lines.')
         name = _unescape(text.strip("\"'"), path, line).replace("\\", "/").removeprefix("*/")
         name = re.sub(r"\.[^./]*+$", "", name)
@@ -90,49 +83,14 @@ def read_mlf(path: StrPath) -> dict[str, Labels]:
             row = (line, "")
         if row[1] != ".":
             raise fault(path, line, "these labels have no end. Add a line that holds only a full stop.")
-        found[name] = (_htk if _has_times(body) else _htk_transcript)(path, body)
+        timed = columns.has_times(body) and not columns.has_starts_and_names(body)
+        found[name] = (_htk if timed else _htk_transcript)(path, body)
     return found
-
-
-def _has_times(lines: Lines) -> bool:
-    """Whether some line starts with two numbers, other than a digit and its score."""
-    return any(_TWO_TIMES.match(text) and not re.fullmatch(r"\d++\s++-\S++", text) for _, text in lines)
-
-
-def _is_digit_transcript(lines: Lines) -> bool:
-    """Whether the numbers that start these lines are words, as in "4 7 1", and not times."""
-    rows = [text.split(maxsplit=2) for _, text in lines if _TWO_TIMES.match(text)]
-    if any(re.search(r'[.,]\d|\d[eE]|[;"]', " ".join(row[:2])) for row in rows):
-        return False
-    if not all((row[0] + row[1]).isdecimal() for row in rows):
-        return True
-    tabbed = all("\t" in text for _, text in lines)
-    adjoining = len(rows) > 1 and all(a[1] == b[0] for a, b in pairwise(rows))
-    labels = [row[2] for row in rows if len(row) == 3]
-    if not labels or any(map(NUMBER.match, labels)):
-        return not (adjoining and len(labels) == len(lines) and (tabbed or rows[0][0] == "0"))
-    table = len(rows) == len(lines) and (len(rows) > 1 or tabbed or len(rows[0][1]) > 4)
-    return not (adjoining or table)
-
-
-def _has_starts_or_scores(lines: Lines, suffix: str) -> bool:
-    """Whether these are HTK's lines of one label each, and not text with numbers in it, as "3 blind mice" is."""
-    found = [match for _, text in lines if (match := _HTK_LINE.match(text))]
-    starts = [match["start"] for match in found if match["start"]]
-    if len(found) == len(starts) > 1 and any(len(start) > 4 for start in starts):
-        return True
-    if any(match["more"] and not match["score"] for match in found):
-        return False
-    scores = [match["score"] for match in found if match["score"]]
-    if suffix == ".txt" and len(found) == 1:
-        return any(score.startswith("-") for score in scores)
-    times = any(start == "0" or len(start) > 4 for start in starts)
-    return times or not all(map(str.isdecimal, starts + scores))
 
 
 def _htk_transcript(path: StrPath, lines: Lines) -> Labels:
     """Labels that have no ends. Any starts are left out too, since the last segment's end is unknown."""
-    found = ((line, _HTK_LINE.match(text)) for line, text in _first_alternative(lines))
+    found = ((line, HTK_LINE.match(text)) for line, text in _first_alternative(lines))
     words = ((n, _htk_name(match.string[match.start("name") :], path, n)) for n, match in found if match)
     return Labels.untimed(path, words)
 
@@ -163,11 +121,14 @@ def _timit(path: StrPath, lines: Lines, sample_rate: int) -> Iterator[Entry]:
 
 
 def _without_overlaps(words: Iterator[Entry]) -> list[Entry]:
-    """In TIMIT two words may share a phone, as in "gas station". Each gets half of what they share."""
+    """In TIMIT two words may share a phone, as in "gas station". Each gets half of what they share.
+
+    A word inside another is left to be refused as an overlap, since the outer one cannot keep both its ends.
+    """
     parted: list[Entry] = []
     for word in sorted(words, key=lambda word: word[:2]):
-        if parted and word.start < min((last := parted[-1]).end, word.end) > last.start:
-            middle = (max(word.start, last.start) + min(last.end, word.end)) / 2
+        if parted and max(word.start, (last := parted[-1]).start) < last.end <= word.end:
+            middle = (max(word.start, last.start) + last.end) / 2
             parted[-1], word = last._replace(end=middle), word._replace(start=middle)
         parted.append(word)
     return parted
@@ -176,22 +137,19 @@ def _without_overlaps(words: Iterator[Entry]) -> list[Entry]:
 def _htk(path: StrPath, lines: Lines) -> Labels:
     lines = [row for row in _first_alternative(lines) if not _COMMENT.match(row[1])]
     rows, suffix = list(_rows(path, lines, unnamed=True)), Path(path).suffix.lower()
+    columns.refuse_durations(path, rows)
     # Audacity and WaveSurfer write seconds in the same columns. As HTK's units, theirs would all fit in 2 ms.
     decimals = any(re.search("[.eE]", field) for _, text in lines for field in text.split(maxsplit=2)[:2])
     if (decimals or suffix == ".txt") and all(row.end <= MAX_HOURS * 3600 for row in rows):
-        pairs = zip(rows, lines, strict=True)
-        return Labels.timed(path, (row._replace(label=_label(row.label, text)) for row, (_, text) in pairs))
+        return Labels.timed(path, columns.without_scores(path, rows, lines, suffix))
+    if 0 < max((row.end for row in rows), default=0) < _HTK_UNITS / 10_000:
+        cause = "in HTK's units of 100 ns, these segments would all end within 0.1 ms"
+        raise fault(path, rows[0].line, f"{cause}. Check the units, and write seconds with a decimal point.")
     entries = (
         Entry(start / _HTK_UNITS, end / _HTK_UNITS, _htk_name(rest, path, line), line)
         for start, end, rest, line in _rows(path, lines)
     )
     return Labels.timed(path, entries)
-
-
-def _label(rest: str, text: str) -> str:
-    """The label in the `rest` of a line in seconds. It may hold spaces, and ends at a tab or a score."""
-    scored = None if "\t" in text else _SCORED.fullmatch(rest)
-    return scored[1] if scored else rest.partition("\t")[0].strip()
 
 
 def _first_alternative(lines: Lines) -> Iterator[tuple[int, str]]:
@@ -218,7 +176,7 @@ def _unescape(text: str, path: StrPath, line: int) -> str:
 def _festival_header(lines: Lines) -> int | None:
     """The position of the `#` that ends an xlabel header. In a transcript, `#` is a label like any other."""
     for index, (_, text) in enumerate(lines):
-        if _TWO_TIMES.match(text):
+        if TWO_TIMES.match(text):
             return None
         if text == "#":
             following = lines[index + 1][1].split(maxsplit=1)[0] if index + 1 < len(lines) else None

@@ -25,7 +25,8 @@ from thmm_ext.speech.segments import (
 # Both forms are the same stream of quoted texts and free-standing numbers. The rest is commentary.
 _VALUE = re.compile(r'![^\n]*+|\[[^]\[\n"]*+\]|(?P<value>"(?:[^"]++|"")*+"|(?<![^\s=])[-+.\d][^\s!]*+|")')
 _PHONE_TIER = re.compile(  # a word of its own, as in "spk1_phones" and "AnnaPhones" but not "headphones"
-    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:phon(?:e|eme|emic|etic)?s?|phn|mau)(?![a-z])"
+    # WebMAUS's ORT-MAU and KAN-MAU hold words.
+    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:phon(?:e|eme|emic|etic)?s?|phn|(?<!ort-|kan-)mau)(?![a-z])"
 )
 
 
@@ -77,7 +78,7 @@ class _Values:
 def read_textgrid(path: StrPath, tier: str | int | None = None) -> Labels:
     """Read one interval tier, by name or by its number in Praat (from 1).
 
-    The default is the first labelled tier with a name such as "phones" or else the first labelled one.
+    The default is the labelled tier whose name is most like "phones", or else the first labelled one.
     """
     values = _Values(path)
     if not values.text().startswith("ooTextFile") or values.text() != "TextGrid":
@@ -100,7 +101,7 @@ def read_textgrid(path: StrPath, tier: str | int | None = None) -> Labels:
             tiers.append((index + 1, name, entries))
     values.finish()
     if tier is None:
-        ranked = sorted(tiers, key=lambda found: (not found[2], not _PHONE_TIER.search(found[1])))
+        ranked = sorted(tiers, key=lambda found: (not found[2], _rank(found[1])))
         return Labels.timed(path, ranked[0][2] if ranked else [])
     chosen = [entries for _, name, entries in tiers if isinstance(tier, str) and name == normalized(tier)]
     chosen = chosen or [entries for number, _, entries in tiers if str(number) == str(tier)]
@@ -108,6 +109,13 @@ def read_textgrid(path: StrPath, tier: str | int | None = None) -> Labels:
         listing = ", ".join(f"{number} {name[:40]!r}" for number, name, _ in tiers[:20])
         raise ValueError(f"{path}: {len(chosen)} interval tiers are {tier!r}. Give one's number: {listing}.")
     return Labels.timed(path, chosen[0])
+
+
+def _rank(name: str) -> tuple[bool, ...]:
+    """Sorts "phones" before "phonetic", "spk1_phones", "phones_auto" and any other name, in that order."""
+    spans = [match.span() for match in _PHONE_TIER.finditer(name)]
+    last = bool(spans) and spans[-1][1] == len(name)
+    return name.lower() != "phones", (0, len(name)) not in spans, not last, not spans
 
 
 def write_textgrid(
