@@ -192,6 +192,13 @@ def test_threads_work_after_a_fork(threads):
     assert results.get(timeout=60) == (expected, False)
 
 
+def test_quantizer_fits_and_transforms_an_iterator():
+    data = [X[0], X[1, :7]]
+    expected = te.Quantizer(2, random_state=0).fit(data).transform(data)
+    found = te.Quantizer(2, random_state=0).fit_transform(x for x in data)
+    assert [codes.tolist() for codes in found] == [codes.tolist() for codes in expected]
+
+
 def test_quantizer_gives_the_nearest_centre():
     data = [X[0] * 1e-9, X[1, :7] * 1e-9]
     quantizer = te.Quantizer(5, random_state=0).fit(data)

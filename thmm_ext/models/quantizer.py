@@ -43,6 +43,11 @@ class Quantizer(TransformerMixin, BaseEstimator):
         self.centres_, self.scale_, self.columns_ = centres * scale + mean, scale, batch.columns
         return self
 
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """`fit` and then `transform`, reading X once, so that it may be an iterator."""
+        batch = as_batch(X)
+        return self.fit(batch).transform(batch)
+
     def transform(self, X: Any) -> Any:
         """Arrays of symbols in the form of X: integers, or floats if a frame is missing."""
         check_is_fitted(self)
