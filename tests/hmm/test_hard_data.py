@@ -1,11 +1,15 @@
 """Fill values, states of very different widths, and labels or modes that could pass for something else."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 from pomegranate.distributions import LogNormal, Normal
+from pomegranate.gmm import GeneralMixtureModel
 from scipy import stats
+from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -77,3 +81,25 @@ def test_scoring_leaves_dropout_and_batch_statistics_alone():
     model = H([layers])
     assert model.score(NOISE[:1]) + model.score(NOISE[1:]) == pytest.approx(model.score(NOISE))
     assert layers.training and layers[0].num_batches_tracked == 0
+
+
+def test_a_mask_counts_in_a_deque_of_rows():
+    model, rows = H([Normal([0.0], [1.0], "diag")]), np.ma.masked_equal([[1.0], [-999.0]], -999)
+    assert model.score([deque(rows)]) == pytest.approx(stats.norm.logpdf(1))
+
+
+def test_calibration_does_not_depend_on_the_units():
+    X, y = np.random.default_rng(1).normal(size=(40, 10, 2)), np.arange(40) % 2
+    X = 0.1 * X + X[:, :1] + y[:, None, None]  # frames so alike that plain posteriors are far too sure
+    found = [
+        te.SequenceClassifier(H.gaussian(1), random_state=0).fit(Z, y).predict_proba(Z) for Z in (X, 10 * X)
+    ]
+    assert_allclose(*found, atol=1e-6)
+
+
+def test_a_mixture_without_weights_beside_a_state_without_parameters():
+    given = GeneralMixtureModel([Normal(covariance_type="diag") for _ in range(2)])
+    model = H([given, Normal(covariance_type="diag")], random_state=0).fit(X := NOISE + 6 * QUARTER)
+    for component in given.distributions:
+        component.freeze()
+    assert clone(model).fit(X).score(X) == pytest.approx(model.score(X), rel=0.01)

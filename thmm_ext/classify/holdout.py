@@ -58,8 +58,13 @@ class Labelled(NamedTuple):
         A copy that stayed in training would leak the one that was held out.
         """
         batch = self.batch
-        digests = [blake2b(x.tobytes(), digest_size=8).digest() for x in split(batch.frames, batch.offsets)]
-        keys = np.column_stack([self.labels, np.frombuffer(b"".join(digests), np.int64)])
+        # Their first rises and falls come before their bytes, so that the order does not depend on the units.
+        digests = [
+            blake2b(part.tobytes(), digest_size=8).digest()
+            for x in split(batch.frames, batch.offsets)
+            for part in (x[1:200] > x[:-1][:199], x)
+        ]
+        keys = np.column_stack([self.labels, np.frombuffer(b"".join(digests), np.int64).reshape(-1, 2)])
         _, firsts, copy_of = np.unique(keys, axis=0, return_index=True, return_inverse=True)
         distinct, weights = self.take(firsts), np.bincount(copy_of.ravel(), batch.weights).astype(np.float64)
         distinct.batch.weights = None if (weights == 1).all() else weights

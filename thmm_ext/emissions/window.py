@@ -36,4 +36,9 @@ def log(probabilities: torch.Tensor) -> torch.Tensor:
 
 def with_zeros(logs: torch.Tensor) -> torch.Tensor:
     """-inf wherever LOG_ZERO has reached."""
-    return logs.masked_fill(logs < -1e200, -math.inf)
+    return logs if all_above(logs, -1e200) else logs.masked_fill(logs < -1e200, -math.inf)
+
+
+def all_above(values: torch.Tensor, bound: float) -> bool:
+    """Much quicker than a mask, which most data does not need."""
+    return not values.numel() or bool(values.amin() > bound)

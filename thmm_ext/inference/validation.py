@@ -1,5 +1,6 @@
 """The door: whatever a caller gives as sequences becomes a checked `Batch`, or a clear error."""
 
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +32,7 @@ def as_array(values: Any) -> np.ndarray:
         return (values.float() if half else values).numpy(force=True)
     if isinstance(values, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(values), np.nan, values.data)
-    if isinstance(values, list | tuple) and _holds_arrays(values):
+    if isinstance(values, list | tuple | deque) and _holds_arrays(values):
         return np.array([as_array(value) for value in values])
     array = np.asarray(values)
     if array.dtype == object and hasattr(values, "isna"):  # pandas, with mixed or nullable columns
@@ -39,7 +40,7 @@ def as_array(values: Any) -> np.ndarray:
     return array.astype(np.float64) if array.dtype == object else array
 
 
-def _holds_arrays(values: list[Any] | tuple[Any, ...]) -> bool:
+def _holds_arrays(values: Any) -> bool:
     """Whether a nested list holds anything whose mask or graph NumPy would drop or refuse."""
     kinds = set(map(type, values))
     if any(issubclass(kind, np.ma.MaskedArray | torch.Tensor) for kind in kinds):

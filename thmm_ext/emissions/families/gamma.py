@@ -10,6 +10,7 @@ from scipy.special import digamma, polygamma
 
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.in_torch import LEAST, ExponentialFamily
+from thmm_ext.emissions.window import all_above
 from thmm_ext.inference.batch import Float64Array, FloatArray
 from thmm_ext.parameters.domains import POSITIVE
 from thmm_ext.parameters.record import Node
@@ -36,6 +37,8 @@ class Gammas(ExponentialFamily):
         )
 
     def sufficient(self, X: torch.Tensor) -> list[torch.Tensor]:
+        if all_above(X, 0):
+            return [X.new_ones(1).expand_as(X), X, X.log()]
         return [(X > 0).double(), X, X.masked_fill(X == 0, 1).log()]
 
     def natural(self, **parameters: Any) -> list[torch.Tensor]:
@@ -43,7 +46,7 @@ class Gammas(ExponentialFamily):
         return [shapes * rates.log() - shapes.lgamma(), -rates, shapes - 1]
 
     def base(self, X: torch.Tensor) -> torch.Tensor | None:
-        return None if X.all() else torch.zeros_like(X).masked_fill(X == 0, -math.inf)
+        return None if all_above(X, 0) else torch.zeros_like(X).masked_fill(X == 0, -math.inf)
 
     def moments(self) -> tuple[Float64Array, Float64Array]:
         return self.shapes / self.rates, self.shapes / self.rates**2

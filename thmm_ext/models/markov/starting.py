@@ -35,7 +35,7 @@ def guesses(parameters: MarkovParameters, starter: Starter, by_window: bool) -> 
 
 def _matched(parameters: MarkovParameters, batch: Batch, labels: IndexArray, known: IndexArray) -> IndexArray:
     """A state for each cluster: one that is labelled there, or that has parameters which suit it."""
-    n = parameters.n_states
+    n, parameters = parameters.n_states, MarkovParameters.completed(parameters)
     fit = np.zeros((n, n))
     np.add.at(fit, (labels[known >= 0], known[known >= 0]), 1.0)
     for k, part in enumerate(parameters.root.parts):
