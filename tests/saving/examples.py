@@ -17,6 +17,7 @@ from pomegranate.gmm import GeneralMixtureModel
 from sklearn.base import clone
 
 import thmm_ext as te
+from tests.parameters.kinds import Level
 from thmm_ext.neural.network import DESIGNS
 from thmm_ext.speech import AudioClassifier, FrontEnd
 
@@ -60,18 +61,8 @@ def segment_classifier():
     return te.SegmentClassifier(models, weights="equal").fit(utterances(), y)
 
 
-class Drift(te.ConditionalEmission):
-    rho, products, squares = 0.5, 0.0, 0.0
-
-    def log_probability(self, X, past):
-        return torch.distributions.Normal(self.rho * past[:, 0], 1.0).log_prob(X).sum(dim=1)
-
-    def summarize(self, X, past, sample_weight):
-        self.products += float(sample_weight @ (X * past[:, 0]).sum(dim=1))
-        self.squares += float(sample_weight @ (past[:, 0] ** 2).sum(dim=1))
-
-    def from_summaries(self):
-        self.rho, self.products, self.squares = self.products / self.squares, 0.0, 0.0
+class Drift(Level):
+    rho = 0.5
 
 
 class OwnHMM(te.TemporalHMM):

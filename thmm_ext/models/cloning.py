@@ -62,6 +62,14 @@ def untrained(model: Any) -> Any:
 
 
 def arguments_of(model: Any) -> dict[str, Any]:
+    found = _arguments(model)
+    if found.get("distributions") is not None:
+        found["distributions"] = list(untrained(model).distributions)
+    return found
+
+
+def _arguments(model: Any) -> dict[str, Any]:
+    """With the model's own distributions, not copies."""
     given = (reader := model._read()).parameters.replace(origins.untrained_values(model._origins, reader))
     found = {name: getattr(model, name) for name in model.SETTINGS}
     found |= {name: getattr(model, name).item() for name in ("inertia", "frozen", "check_data")}
@@ -71,7 +79,7 @@ def arguments_of(model: Any) -> dict[str, Any]:
     if model._factory is not None:
         return found | model._factory[1]
     if "distributions" in model._modules:
-        found["distributions"] = None if model.distributions is None else list(untrained(model).distributions)
+        found["distributions"] = None if model.distributions is None else list(model.distributions)
     return found
 
 
@@ -79,7 +87,7 @@ def change(model: Any, params: dict[str, Any]) -> None:
     if params.keys() <= TRAINING_OPTIONS:
         return model._set(**params)
     fresh = untrained(model)
-    known = arguments_of(fresh)
+    known = _arguments(fresh)
     if unknown := sorted(params.keys() - known.keys()):
         raise ValueError(f"{type(model).__name__} has no argument {unknown[0]!r}. It has {sorted(known)}.")
     params = {name: value for name, value in params.items() if not _same(value, known[name])}
