@@ -13,6 +13,7 @@ from sklearn.base import clone
 import thmm_ext as te
 from tests.parameters.kinds import MODELS, G, H, Level, data, diag, tensors
 from thmm_ext.emissions.in_torch import ExponentialFamily
+from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.parameters.domains import UNIT
 from thmm_ext.testing import check_emission
 
@@ -189,14 +190,28 @@ def test_a_saved_model_holds_no_training_frame(emission, tmp_path):
 def test_the_vector_holds_each_free_parameter_once(kind):
     model, frames = MODELS[kind]().fit(data(kind)), data(kind)
     record, batch = model._inputs(frames)
-    vector = record.to_vector()
+    vector = (free := Coordinates(record)).vector(record)
     assert len(vector) == model.n_parameters
-    assert_allclose(record.from_vector(vector).score(batch), model.log_probability(frames), rtol=1e-10)
+    assert_allclose(free.record(vector).score(batch), model.log_probability(frames), rtol=1e-10)
     moved = vector + np.random.default_rng(0).normal(size=len(vector)) / 3
-    expected = record.from_vector(moved).score(batch)
-    model._write(reader := model._read(), reader.parameters.from_vector(moved))
+    expected = free.record(moved).score(batch)
+    model._write(reader := model._read(), Coordinates(reader.parameters).record(moved))
     assert_allclose(model.log_probability(frames), expected, rtol=1e-12)  # which checks that they are valid
-    assert_allclose(model._record().to_vector(), moved, atol=1e-9)
+    assert_allclose(free.vector(model._record()), moved, atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_vectors_gradient_follows_the_chain_rule(kind):
+    record, rng = MODELS[kind]().fit(data(kind))._record(), np.random.default_rng(0)
+    free, slopes = Coordinates(record), [rng.normal(size=np.shape(value)) for value in record.values]
+    vector = free.vector(record) + rng.normal(size=free.size) / 3
+
+    def linear(vector):
+        pairs = zip(slopes, free.record(vector).values, strict=True)
+        return sum((slope * value)[np.isfinite(value)].sum() for slope, value in pairs if value is not None)
+
+    expected = optimize.approx_fprime(vector, linear, 1e-7)
+    assert_allclose(free.gradient(free.record(vector), slopes), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_the_vector_honours_ties_and_freezing_and_has_ems_maximum():
@@ -207,9 +222,8 @@ def test_the_vector_honours_ties_and_freezing_and_has_ems_maximum():
     assert model.n_parameters == 2 + 2 + 1
     frames = [X[0][:50], X[0][60:90], X[0][:10]]
     batch, record = model._inputs(frames)[1], model._read().parameters
-    found = optimize.minimize(
-        lambda vector: -record.from_vector(vector).score(batch).sum(), record.to_vector()
-    )
+    free = Coordinates(record)
+    found = optimize.minimize(lambda vector: -free.record(vector).score(batch).sum(), free.vector(record))
     assert model.fit(frames).log_probability(frames).sum().item() == pytest.approx(-found.fun, abs=1e-5)
 
 

@@ -22,6 +22,7 @@ from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models import cloning
 from thmm_ext.parameters import modules, origins
+from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.update import Rule
 from thmm_ext.training.adaptation import RELEVANCE, MaximumAPosteriori, held_parameters
@@ -167,7 +168,7 @@ class SequenceModel(Distribution):
         sizes = {
             key: n for node in parameters.root.walk() for key, n in node.settings.get("sizes", {}).items()
         }
-        return parameters.n_free + sum(sizes.values())
+        return Coordinates(parameters).size + sum(sizes.values())
 
     def log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
         """The log-likelihood of each sequence, (sequences,) in float64. It is differentiable unless `X` is a source."""

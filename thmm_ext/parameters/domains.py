@@ -2,24 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from scipy.special import expit, logit, logsumexp
+from scipy.special import expit, logit
 
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.parameters.probabilities import TOLERANCE, log
 
 
+class Chart(NamedTuple):
+    """Coordinates for the values that have the same zeros, and other fixed entries, as one value."""
+
+    size: int
+    free: Callable[[Float64Array], Float64Array]  # a value's coordinates, (size,)
+    bound: Callable[[Float64Array], Float64Array]  # the value at any coordinates
+    pull: Callable[
+        [Float64Array, Float64Array], Float64Array
+    ]  # (value, gradient by it) -> by its coordinates
+
+
 class Domain(Protocol):
-    def size(self, value: Float64Array) -> int:
-        """How many free numbers the value has."""
-
-    def free(self, value: Float64Array) -> Float64Array:
-        """Those numbers, (size,)."""
-
-    def bound(self, free: Float64Array, old: Float64Array) -> Float64Array:
-        """The value for these numbers. What is not free is as in `old`."""
+    def chart(self, value: Float64Array) -> Chart: ...
 
 
 @dataclass(frozen=True)
@@ -30,81 +34,111 @@ class Interval:
     high: float
     link: Callable[..., Float64Array]
     inverse: Callable[..., Float64Array]
+    slope: Callable[..., Float64Array]  # of `inverse`, from the value that it gives
     repeated: bool = False  # whether all entries are one number, as a spherical variance's are
 
-    def size(self, value: Float64Array) -> int:
-        return len(self.free(value))
+    def chart(self, value: Float64Array) -> Chart:
+        inside = (value > self.low) & (value < self.high)
+        size = int(inside.any() if self.repeated else inside.sum())
 
-    def free(self, value: Float64Array) -> Float64Array:
-        return self.link(value[(value > self.low) & (value < self.high)][: 1 if self.repeated else None])
+        def bound(free: Float64Array) -> Float64Array:
+            new = value.copy()
+            new[inside] = self.inverse(free)
+            return new
 
-    def bound(self, free: Float64Array, old: Float64Array) -> Float64Array:
-        new = old.copy()
-        new[(old > self.low) & (old < self.high)] = self.inverse(free)
-        return new
+        def pull(at: Float64Array, gradient: Float64Array) -> Float64Array:
+            each = gradient[inside] * self.slope(at[inside])
+            return each.sum(keepdims=True)[:size] if self.repeated else each
+
+        return Chart(size, lambda at: self.link(at[inside][:size]), bound, pull)
 
 
-REAL = Interval(-np.inf, np.inf, np.array, np.array)
-POSITIVE = Interval(0, np.inf, np.log, np.exp)  # which serves a diagonal covariance matrix too
-SPHERICAL = Interval(0, np.inf, np.log, np.exp, repeated=True)
-UNIT = Interval(0, 1, logit, expit)
+def _logistic_slope(value: Float64Array) -> Float64Array:
+    return value * (1 - value)
+
+
+REAL = Interval(-np.inf, np.inf, np.array, np.array, np.ones_like)
+POSITIVE = Interval(0, np.inf, np.log, np.exp, np.array)  # which serves a diagonal covariance matrix too
+SPHERICAL = Interval(0, np.inf, np.log, np.exp, np.array, repeated=True)
+UNIT = Interval(0, 1, logit, expit, _logistic_slope)
 
 
 @dataclass(frozen=True)
 class Covariance:
     """Matrices (..., d, d), by their Cholesky factors with the log of the diagonal."""
 
-    def size(self, value: Float64Array) -> int:
-        return value.size * (value.shape[-1] + 1) // (2 * value.shape[-1])
+    def chart(self, value: Float64Array) -> Chart:
+        lower = np.broadcast_to(np.tri(value.shape[-1], dtype=bool), value.shape)
+        diagonal = np.broadcast_to(np.eye(value.shape[-1], dtype=bool), value.shape)
 
-    def free(self, value: Float64Array) -> Float64Array:
-        try:
-            root, d = np.linalg.cholesky(value), value.shape[-1]
-        except np.linalg.LinAlgError:
-            raise ValueError("A singular covariance has no unconstrained form. Freeze it.") from None
-        root[..., range(d), range(d)] = np.log(np.einsum("...ii->...i", root))
-        return root[..., np.tri(d, dtype=bool)].ravel()
+        def free(at: Float64Array) -> Float64Array:
+            root = _cholesky(at)
+            root[diagonal] = np.log(root[diagonal])
+            return root[lower]
 
-    def bound(self, free: Float64Array, old: Float64Array) -> Float64Array:
-        root, d = np.zeros(old.shape), old.shape[-1]
-        root[..., np.tri(d, dtype=bool)] = free.reshape(*old.shape[:-2], -1)
-        root[..., range(d), range(d)] = np.exp(np.einsum("...ii->...i", root))
-        return root @ root.mT
+        def bound(free: Float64Array) -> Float64Array:
+            root = np.zeros(value.shape)
+            root[lower] = free
+            root[diagonal] = np.exp(root[diagonal])
+            return root @ root.mT
+
+        def pull(at: Float64Array, gradient: Float64Array) -> Float64Array:
+            by_root = (gradient + gradient.mT) @ (root := _cholesky(at))
+            by_root[diagonal] *= root[diagonal]
+            return by_root[lower]
+
+        return Chart(int(lower.sum()), free, bound, pull)
+
+
+def _cholesky(covariance: Float64Array) -> Float64Array:
+    try:
+        return np.linalg.cholesky(covariance)
+    except np.linalg.LinAlgError:
+        raise ValueError("A singular covariance has no unconstrained form. Freeze it.") from None
 
 
 @dataclass(frozen=True)
 class Simplex:
-    """Rows of probabilities, by the log odds of each entry against the row's first. Zeros stay zero."""
+    """Rows of probabilities, by the log odds of each entry against the row's largest. Zeros stay zero."""
 
     logs: bool = False  # whether the value holds the logs of the probabilities
     fixed_diagonal: bool = False
     fixed_rows: tuple[int, ...] = ()
 
-    def _entries(self, value: Float64Array) -> tuple[Float64Array, np.ndarray, np.ndarray]:
-        """The logs, the entries that can move, and all of those but the first of each row."""
-        logs = (value if self.logs else log(value)).reshape(-1, value.shape[-1])
+    def _logs(self, value: Float64Array) -> Float64Array:
+        return (value if self.logs else log(value)).reshape(-1, value.shape[-1])
+
+    def _movable(self, logs: Float64Array) -> np.ndarray:
         movable = logs > -np.inf
         if self.logs:  # a last column of `ends` is no part of a row that sums to 1 without it
             movable[:, -1] &= np.exp(logs).sum(axis=1) < 1 + TOLERANCE
         if self.fixed_diagonal:
             np.fill_diagonal(movable, False)
         movable[list(self.fixed_rows)] = False
-        return logs, movable, movable & (movable.cumsum(axis=1) > 1)
+        return movable
 
-    def size(self, value: Float64Array) -> int:
-        return int(self._entries(value)[2].sum())
+    def chart(self, value: Float64Array) -> Chart:
+        movable = self._movable(old := self._logs(value))
+        live = np.where(movable, old, -np.inf)
+        pivots, mass = live.argmax(axis=1), np.logaddexp.reduce(live, axis=1)
+        places = movable & (np.arange(old.shape[1]) != pivots[:, None])
+        rows, moving = places.nonzero()[0], movable.nonzero()[0]
 
-    def free(self, value: Float64Array) -> Float64Array:
-        logs, movable, free = self._entries(value)
-        return logs[free] - logs[range(len(logs)), movable.argmax(axis=1)][free.nonzero()[0]]
+        def free(at: Float64Array) -> Float64Array:
+            logs = self._logs(at)
+            return logs[places] - logs[rows, pivots[rows]]
 
-    def bound(self, free: Float64Array, old: Float64Array) -> Float64Array:
-        logs, movable, places = self._entries(old)
-        odds, new, rows = np.where(movable, 0.0, -np.inf), logs.copy(), movable.nonzero()[0]
-        odds[places] = free
-        mass = logsumexp(np.where(movable, logs, -np.inf), axis=1)
-        new[movable] = odds[movable] - logsumexp(odds, axis=1)[rows] + mass[rows]
-        return (new if self.logs else np.exp(new)).reshape(old.shape)
+        def bound(free: Float64Array) -> Float64Array:
+            odds, new = np.where(movable, 0.0, -np.inf), old.copy()
+            odds[places] = free
+            new[movable] = odds[movable] + mass[moving] - np.logaddexp.reduce(odds, axis=1)[moving]
+            return (new if self.logs else np.exp(new)).reshape(value.shape)
+
+        def pull(at: Float64Array, gradient: Float64Array) -> Float64Array:
+            by_logs = np.where(movable, (gradient if self.logs else gradient * at).reshape(old.shape), 0.0)
+            return by_logs[places] - np.exp(self._logs(at)[places] - mass[rows]) * by_logs.sum(axis=1)[rows]
+
+        return Chart(len(rows), free, bound, pull)
 
 
 COVARIANCE, PROBABILITIES, LOG_PROBABILITIES = Covariance(), Simplex(), Simplex(logs=True)

@@ -145,36 +145,3 @@ class Parameters:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_derived": {}, "_prototypes": {}}
-
-    # The free parameters as one vector
-
-    def to_vector(self) -> np.ndarray:
-        """The parameters that training may change, each once, as unconstrained numbers.
-
-        Zeros among probabilities are structure, not parameters. `modules` are left out.
-        """
-        return np.concatenate([np.empty(0), *(domain.free(value) for _, domain, value in self._free())])
-
-    def from_vector(self, vector: np.ndarray) -> Self:
-        """The record whose `to_vector` this is. Any finite numbers give valid parameters."""
-        if np.shape(vector) != (self.n_free,):
-            raise ValueError(f"The vector has shape {np.shape(vector)}, but needs {self.n_free} numbers.")
-        values, first = dict[int, Any](), 0
-        for slots, domain, old in self._free():
-            new = domain.bound(vector[first : (first := first + domain.size(old))], old)
-            parts = [new] if len(slots) == 1 else [new[:, :-1], new[:, -1]]
-            values.update(zip(slots, map(np.array, parts), strict=True))
-        return self.replace(values)
-
-    @property
-    def n_free(self) -> int:
-        return sum(domain.size(value) for _, domain, value in self._free())
-
-    def _free(self) -> Iterator[tuple[tuple[int, ...], Domain, np.ndarray]]:
-        for i, (slot, value) in enumerate(zip(self.slots, self.values, strict=True)):
-            if slot.domain is None or slot.inertia == 1 or value is None:
-                continue
-            if slot.rest is None or self.values[slot.rest] is None or self.slots[slot.rest].inertia == 1:
-                yield (i,), slot.domain, value
-            else:
-                yield (i, slot.rest), slot.domain, np.column_stack([value, self.values[slot.rest]])
