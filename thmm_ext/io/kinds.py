@@ -38,7 +38,10 @@ _MODEL = (
     f"{_DISTRIBUTION} max_iter tol n_init random_state verbose history columns "
     "factory=_factory origins=_origins summaries=_summaries summarized_under=_summarized_under"
 )
-_MARKOV = f"{_MODEL} smoothing min_variance estimator fuzziness init typical_variance distributions"
+_MARKOV = (
+    f"{_MODEL} smoothing min_variance estimator fuzziness init typical_variance distributions "
+    "stationary=_stationary"
+)
 _EMISSION = f"{_DISTRIBUTION} order has_parameters initial prior_frames"
 _SYMBOLS = f"{_EMISSION} n_symbols smoothing summaries=_summaries"
 _SPECTRAL = ".classify.auto.spectral"

@@ -76,6 +76,8 @@ def _arguments(model: Any) -> dict[str, Any]:
     for name, as_argument in model.GIVEN.items():
         value = given.value(given.root, name) if name in given.root.slots else None
         found[name] = None if value is None else as_argument(value)
+    if given.root.settings.get("stationary"):
+        found["starts"] = "stationary"
     if model._factory is not None:
         return found | model._factory[1]
     if "distributions" in model._modules:

@@ -74,8 +74,8 @@ def _from_hmm(model: Any, options: dict[str, Any]) -> TemporalHMM:
     misses = np.minimum(np.abs(sums - 1), np.abs(sums + (0 if ends is None else ends) - 1))
     normalized = bool(max(misses.max(), abs(starts.sum() - 1)) <= TOLERANCE)
     own = {name: getattr(model, name) for name in ("sample_length", "return_sample_paths")}
-    options = _carried(model) | own | {"normalized": normalized} | options
-    return TemporalHMM(list(model.distributions), edges, starts, ends, **options)
+    chain: dict[str, Any] = {"edges": edges, "starts": starts, "ends": ends, "normalized": normalized}
+    return TemporalHMM(list(model.distributions), **_carried(model) | own | chain | options)
 
 
 def _from_chain(model: Any) -> Any:

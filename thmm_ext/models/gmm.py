@@ -30,6 +30,8 @@ from thmm_ext.parameters.update import Update
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import Source
 
+NO_CHAIN = 'With temporal=False there is no chain: give priors, not edges, starts or "chain".'
+
 
 def gaussians(n: int, covariance_type: str, order: int) -> Any:
     """The n untrained Gaussians of a factory."""
@@ -46,6 +48,7 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
     ----------
     distributions : the components, any pomegranate distributions or conditional emissions.
     edges, starts : probabilities, stored as logs. By default every row starts as `priors`.
+        `starts="stationary"` is the stationary distribution of `edges`, whatever they become.
     priors : the weights of the plain mixture, toward which the chain is smoothed. By default those of the
         clusters that training starts from, or equal.
     temporal : False gives the plain mixture of `priors`, with the same interface.
@@ -77,9 +80,8 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
         super().__init__(**options)
         self._set(temporal=temporal, scoring=scoring)
         if not temporal and (edges is not None or starts is not None or scoring == "chain"):
-            raise ValueError(
-                'With temporal=False there is no chain: give priors, not edges, starts or "chain".'
-            )
+            raise ValueError(NO_CHAIN)
+        starts = self._take_starts(starts)
         self._set_distributions(distributions)
         self._parameters.update(
             edges=None if edges is None else as_parameter(as_logs("edges", edges, (self.k, self.k))),
@@ -112,6 +114,10 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
     def __repr__(self) -> str:
         kind = "" if self.temporal else ", temporal=False"
         return f"TemporalGMM({self._listed(self.distributions, 'component')}{kind}, {self._status()})"
+
+    def _allow_stationary(self) -> None:
+        if not self.temporal:
+            raise ValueError(NO_CHAIN)
 
     def _show_defaults(self) -> None:
         if self._initialized:
@@ -153,7 +159,8 @@ class TemporalMixtures(Mixtures):
             name: reader.slot(module, name, scope, domain, inertia=inertia, optional=True)
             for name, domain in domains.items()
         }
-        reader.settled.append((module, node := Node(cls, scope, slots, {"temporal": temporal}, parts)))
+        settings = {"temporal": temporal, "stationary": module._is_stationary(reader)}
+        reader.settled.append((module, node := Node(cls, scope, slots, settings, parts)))
         return node
 
 
@@ -221,7 +228,8 @@ class MixtureParameters(MarkovParameters):
     def tracked(self, tensors: list[torch.Tensor], X: Any, batch: Batch) -> torch.Tensor:
         if self.root.settings["scoring"] != "chain":
             return super().tracked(tensors, X, batch)
-        rows = torch.vstack([tensors[self.root.slots[name]] for name in ("edges", "starts")])
+        network = self.decoding()
+        rows = torch.vstack(network.transitions.tables(tensors, network.chain)[::-1])
         logs = rows[_before(codewords := self.codewords(batch), batch.offsets), codewords]
         owners = torch.from_numpy(np.repeat(np.arange(len(batch)), batch.lengths))
         return autograd.as_scores(logs.new_zeros(len(batch)).index_add(0, owners, logs), batch)

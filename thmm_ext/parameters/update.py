@@ -52,6 +52,16 @@ class Rows:
     def write(self, update: "Update", new: Float64Array) -> None:
         update.assign(self.slot, new)
 
+    def estimate(self, counts: Float64Array, update: "Update") -> None:
+        """Write the rows that these counts give, and add the log prior of the old ones."""
+        old, inertia = self.read(update.old), update.old.slots[self.slot].inertia
+        smoothing = self.smoothing if update.smoothed else 0.0
+        new, log_prior = updates.reestimate(
+            old, counts, smoothing, self.shares, inertia, self.logs, self.seen_only
+        )
+        update.log_prior += log_prior
+        self.write(update, new)
+
 
 class Update:
     def __init__(
@@ -99,6 +109,10 @@ class Update:
             raise self._refusal(slot)
         self._values[slot] = value
 
+    def latest(self, slot: int) -> Float64Array:
+        """A slot's new value or, if it has none so far, its old one."""
+        return self._values.get(slot, self.old.values[slot])
+
     def default(self, slot: int, value: Float64Array) -> None:
         """A value for a slot that has none, unless another use of it has given one."""
         self._values.setdefault(slot, value)
@@ -119,14 +133,8 @@ class Update:
 
     def finish(self) -> Any:
         """The new record."""
-        for slot, (rows, counts) in self._rows.items():
-            old, inertia = rows.read(self.old), self.old.slots[slot].inertia
-            smoothing = rows.smoothing if self.smoothed else 0.0
-            new, log_prior = updates.reestimate(
-                old, counts, smoothing, rows.shares, inertia, rows.logs, rows.seen_only
-            )
-            self.log_prior += log_prior
-            rows.write(self, new)
+        for rows, counts in self._rows.values():
+            rows.estimate(counts, self)
         for family, statistics in self._pooled() if len(self._families) > 1 else self._families.items():
             family.estimate(statistics, self)
         if self._modules is None:

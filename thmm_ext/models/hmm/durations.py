@@ -16,6 +16,8 @@ from thmm_ext.inference.hmm.chain import Chain
 from thmm_ext.inference.hsmm.chain import SemiMarkovChain
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.models.hmm.coupled import CoupledTransitions
+from thmm_ext.models.hmm.stationary import ByHazards, BySwitch, Stays, tracked_shares
+from thmm_ext.models.markov.stationary import StationaryRows, improved, normalized, smoothed, stationary
 from thmm_ext.models.markov.transitions import Transitions
 from thmm_ext.parameters.probabilities import TOLERANCE, as_probabilities, log
 from thmm_ext.parameters.record import Parameters
@@ -59,6 +61,11 @@ class DurationTransitions(Transitions):
         typical = _typical_hazard(self.longest)  # smoothing keeps a duration that was not seen possible
         self.rows = _Hazards(self.slots[0], False, root.scope.smoothing, np.array([typical, 1 - typical]))
         self.state_counts, self.has_ends = coupled.state_counts, coupled.outer.ends is not None
+        self.stationary = coupled.outer.stationary
+        if self.stationary:
+            coupled.outer.edge_rows = _StationarySwitch(
+                coupled.outer.edges, True, coupled.outer.edge_rows.smoothing
+            )
 
     def check(self, parameters: Parameters) -> None:
         self.coupled.check(parameters)
@@ -69,35 +76,31 @@ class DurationTransitions(Transitions):
             _check(*(np.exp(parameters.values[slot]) for slot in self.slots))
 
     def chain(self, parameters: Parameters) -> SemiMarkovChain:
-        chain, hazards = (
-            self.coupled.chain(parameters),
-            _hazards(*(parameters.values[slot] for slot in self.slots)),
-        )
-        leaving = log(-np.expm1(np.minimum(chain.switch.diagonal(), 0)))[:, None]
-        final = absorbing(chain.switch, self.has_ends)
-        hazards[final], leaving[final] = (-np.inf, 0), 0
-        switch = np.where(np.eye(len(final), dtype=bool), -np.inf, chain.switch) - leaving
-        tables = chain.sizes, chain.starts, chain.ends - leaving, switch, chain.within, chain.entry
+        chain, hazards = self.coupled.chain(parameters), _hazards_of(parameters)
+        (switch, leaving), starts = _switch(chain.switch, self.has_ends), chain.starts
+        if self.stationary:
+            starts = log(stationary(Stays(switch, hazards).rates))[:, None] + chain.entry
+        hazards[absorbing(chain.switch, self.has_ends)] = -np.inf, 0
+        tables = chain.sizes, starts, chain.ends - leaving, switch, chain.within, chain.entry
         options = chain.shared, chain.shortest, chain.one_codebook
         return SemiMarkovChain(*tables, *options, hazards=hazards, open_ended=not self.has_ends)
 
     def collect(self, counts: Statistics, update: Update) -> None:
         self.coupled.collect(counts, update)
         left = ~absorbing(update.old.values[self.coupled.outer.edges], self.has_ends)
-        update.count(self.rows, counts["hazards"] * left[:, None, None])
+        rows = self.rows
+        if self.stationary:
+            rows = _StationaryHazards(rows.slot, False, rows.smoothing, rows.shares)
+            rows.starts = self.state_counts(counts)[0]
+        update.count(rows, counts["hazards"] * left[:, None, None])
 
     def tables(self, tensors: list[torch.Tensor], chain: Chain) -> list[torch.Tensor]:
         """The hazards, and the other tables with where a state leads once it ends in place of its edges."""
         starts, edges, ends, *inner = self.coupled.tables(tensors, chain)
-        final = torch.from_numpy(absorbing(edges.numpy(force=True), self.has_ends))[:, None]
-        leaving = (-torch.where(final, -math.inf, edges.diagonal()[:, None]).expm1()).log()
-        switch = (edges - leaving).masked_fill(torch.eye(len(edges), dtype=torch.bool), 0)
-        # Sums of a row from each age on. The floor is far below any probability, but keeps gradients finite.
-        logs = torch.column_stack([tensors[slot] for slot in self.slots]).clamp(min=-1e4)
-        reached = logs.flip(1).logcumsumexp(dim=1).flip(1)
-        hazards = torch.stack([logs[:, :-1], reached[:, 1:]], dim=2) - reached[:, :-1, None]
-        ends = ends - leaving[:, 0] if self.has_ends else ends
-        return [hazards.masked_fill(final[:, :, None], 0), starts, switch, ends, *inner]
+        durations, longer = (tensors[slot] for slot in self.slots)
+        hazards, switch, leaving = _tracked(edges, durations, longer, self.has_ends)
+        starts = tracked_shares(switch, hazards) if self.stationary else starts
+        return [hazards, starts, switch, ends - leaving if self.has_ends else ends, *inner]
 
     def gradients(self, counts: Statistics) -> list[Float64Array]:
         return [counts["hazards"], *self.coupled.gradients(counts)]
@@ -105,13 +108,75 @@ class DurationTransitions(Transitions):
 
 class _Hazards(Rows):
     def read(self, parameters: Parameters) -> Float64Array:
-        return np.exp(
-            _hazards(*(parameters.value(parameters.root, name) for name in ("durations", "longer")))
-        )
+        return np.exp(_hazards_of(parameters))
 
     def write(self, update: Update, new: Float64Array) -> None:
         for name, logs in _from_hazards(log(new)).items():
             update.assign(update.old.root.slots[name], logs)
+
+
+class _StationarySwitch(StationaryRows):
+    """The diagonal of `edges` has no part in the likelihood, and stays as it is."""
+
+    def estimate(self, counts: Float64Array, update: Update) -> None:
+        edges, hazards = update.old.values[self.slot], _hazards_of(update.old)
+        (switch, leaving), stays = _switch(edges, False), np.eye(len(edges), dtype=bool)
+        final = absorbing(edges, False)[:, None]
+        switch[stays & final] = 0  # so that these too are rows of probabilities
+        moves, inertia = (
+            smoothed(self, switch, counts[:-1] * ~stays, update),
+            update.old.slots[self.slot].inertia,
+        )
+        new = improved(normalized(switch), moves, counts[-1], inertia, lambda logs: BySwitch(logs, hazards))
+        update.assign(self.slot, np.where(stays | final, edges, new + leaving))
+
+
+class _StationaryHazards(_Hazards):
+    starts: Float64Array  # the counts of the first state
+
+    def estimate(self, counts: Float64Array, update: Update) -> None:
+        old, inertia = _hazards_of(update.old), update.old.slots[self.slot].inertia
+        switch = _switch(update.latest(update.old.root.slots["edges"]), False)[0]
+        counts = smoothed(self, old, counts, update).reshape(-1, 2)
+        new = improved(
+            old.reshape(-1, 2),
+            counts,
+            self.starts,
+            inertia,
+            lambda logs: ByHazards(switch, logs.reshape(old.shape)),
+        )
+        self.write(update, np.exp(new).reshape(old.shape))
+
+
+def tracked_starts(edges: torch.Tensor, durations: torch.Tensor, longer: torch.Tensor) -> torch.Tensor:
+    """The logs of each state's long-run share of the frames."""
+    hazards, switch, _ = _tracked(edges, durations, longer, False)
+    return tracked_shares(switch, hazards)
+
+
+def _tracked(
+    edges: torch.Tensor, durations: torch.Tensor, longer: torch.Tensor, has_ends: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`_hazards` and `_switch` in torch, with 0 where they are not used."""
+    final = torch.from_numpy(absorbing(edges.numpy(force=True), has_ends)).to(edges.device)[:, None]
+    leaving = (-torch.where(final, -math.inf, edges.diagonal()[:, None]).expm1()).log()
+    switch = (edges - leaving).masked_fill(torch.eye(len(edges), dtype=torch.bool, device=edges.device), 0)
+    # Sums of a row from each age on. The floor is far below any probability, but keeps gradients finite.
+    logs = torch.column_stack([durations, longer]).clamp(min=-1e4)
+    reached = logs.flip(1).logcumsumexp(dim=1).flip(1)
+    hazards = torch.stack([logs[:, :-1], reached[:, 1:]], dim=2) - reached[:, :-1, None]
+    return hazards.masked_fill(final[:, :, None], 0), switch, leaving[:, 0]
+
+
+def _switch(edges: Float64Array, has_ends: bool) -> tuple[Float64Array, Float64Array]:
+    """The logs of where each state leads once it ends, and (n, 1) of what its edges give to leaving."""
+    leaving = log(-np.expm1(np.minimum(edges.diagonal(), 0)))[:, None]
+    leaving[absorbing(edges, has_ends)] = 0
+    return np.where(np.eye(len(edges), dtype=bool), -np.inf, edges) - leaving, leaving
+
+
+def _hazards_of(parameters: Parameters) -> Float64Array:
+    return _hazards(*(parameters.value(parameters.root, name) for name in ("durations", "longer")))
 
 
 def _typical_hazard(longest: int) -> float:

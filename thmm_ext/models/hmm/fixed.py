@@ -6,6 +6,8 @@ import torch
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.hmm.chain import Chain
 from thmm_ext.inference.statistics import Statistics
+from thmm_ext.models.hmm.stationary import require_endless
+from thmm_ext.models.markov.stationary import StationaryRows, require_unique, stationary, tracked_stationary
 from thmm_ext.models.markov.transitions import Transitions
 from thmm_ext.parameters.probabilities import TOLERANCE, TRACE, as_probabilities, log
 from thmm_ext.parameters.record import Parameters
@@ -37,6 +39,9 @@ class FixedTransitions(Transitions):
         self.edge_rows = (Rows if self.ends is None else _EdgesAndEnds)(
             self.edges, self.ends is None, trace, None, True
         )
+        self.stationary = root.settings["stationary"]
+        if self.stationary:
+            self.edge_rows = StationaryRows(self.edges, True, trace)
 
     def check(self, parameters: Parameters) -> None:
         n, normalized = self.n, parameters.root.settings["normalized"]
@@ -44,13 +49,18 @@ class FixedTransitions(Transitions):
             parameters.check_rows(self.ends, "ends", (n,), sums=False)
             if normalized and not parameters.slots[self.ends].optimized:
                 as_probabilities("ends", np.exp(parameters.values[self.ends]), (n,))
-        parameters.check_rows(self.starts, "starts", (n,), sums=normalized)
+        if self.stationary:
+            require_endless(parameters.root.settings["topology"], self.ends, normalized)
+        else:
+            parameters.check_rows(self.starts, "starts", (n,), sums=normalized)
         parameters.check_rows(self.edges, "edges", (n, n), sums=normalized)
+        if self.stationary:
+            require_unique(parameters.values[self.edges], "edges")
 
     def chain(self, parameters: Parameters) -> Chain:
         values = parameters.values
         return Chain.plain(
-            values[self.starts],
+            log(stationary(values[self.edges])) if self.stationary else values[self.starts],
             values[self.edges],
             None if self.ends is None else values[self.ends],
             self.shortest,
@@ -64,7 +74,8 @@ class FixedTransitions(Transitions):
 
     def tables(self, tensors: list[torch.Tensor], chain: Chain) -> list[torch.Tensor]:
         ends = torch.zeros(self.n, dtype=torch.float64) if self.ends is None else tensors[self.ends]
-        return [tensors[self.starts], tensors[self.edges], ends]
+        starts = tracked_stationary(tensors[self.edges]) if self.stationary else tensors[self.starts]
+        return [starts, tensors[self.edges], ends]
 
     def collect(self, counts: Statistics, update: Update) -> None:
         self.count(*self.state_counts(counts), update=update)
@@ -72,6 +83,8 @@ class FixedTransitions(Transitions):
     def count(self, *counts: Float64Array, update: Update) -> None:
         """Hand in the counts of `starts`, `edges` and `ends`."""
         (starts, edges, ends), slots = counts, update.old.slots
+        if self.stationary:
+            return update.count(self.edge_rows, np.concatenate([edges, starts[None]]))
         if self.ends is not None and max(slots[self.ends].inertia, slots[self.edges].inertia) < 1:
             edges = np.column_stack([edges, ends])
             # Rows that sum to 1 without their ends are about to be normalised with them. Their likelihood less

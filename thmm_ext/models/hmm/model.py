@@ -15,8 +15,9 @@ from thmm_ext.inference.batch import Batch, Float64Array, PerFrame
 from thmm_ext.inference.validation import as_batch, as_log_densities
 from thmm_ext.models.gmm import TemporalGMM, gaussians
 from thmm_ext.models.hmm import dense
-from thmm_ext.models.hmm.durations import as_durations
+from thmm_ext.models.hmm.durations import as_durations, tracked_starts
 from thmm_ext.models.hmm.parameters import HMMParameters
+from thmm_ext.models.hmm.stationary import require_endless
 from thmm_ext.models.markov import estimators, sampling
 from thmm_ext.models.markov.model import MarkovModel
 from thmm_ext.models.markov.network import Network
@@ -36,6 +37,8 @@ class TemporalHMM(MarkovModel, DenseHMM):
     distributions : one a state. One object used twice ties its parameters.
     edges, starts, ends : probabilities, stored as logs. Each row of `edges` sums to 1, alone or with its `ends`.
         With `ends=None` a sequence may stop anywhere, and nothing is added to its score.
+        `starts="stationary"` is the stationary distribution of `edges`, whatever they become. With `durations`
+        it is each state's long-run share of the frames, and the first frame begins a stay.
     topology : "left-right" makes the chain start in the first state, move by one and finish in the last. A
         sequence with fewer frames than states finishes wherever it gets to.
     shared : whether the chain of components runs on when the state changes, as it does over one codebook.
@@ -78,14 +81,16 @@ class TemporalHMM(MarkovModel, DenseHMM):
         self._modules["distributions"] = None
         if distributions is not None:
             self._set_distributions(distributions)
-        n, given = self.k, {"starts": starts, "ends": ends, "edges": edges}
+        self._parameters.update(dict.fromkeys([*self.GIVEN, "longer"]))
+        n, given = self.k, {"starts": self._take_starts(starts), "ends": ends, "edges": edges}
         tables = {
             name: as_probabilities(name, table, (n, n) if name == "edges" else (n,))
             for name, table in given.items()
             if table is not None
         }
-        self._parameters.update(dict.fromkeys([*self.GIVEN, "longer"]))
         self._parameters.update({name: as_parameter(log(table)) for name, table in tables.items()})
+        if self._stationary:
+            self._allow_stationary()
         if durations is not None:
             self._parameters.update(
                 {k: as_parameter(v) for k, v in as_durations(durations, max_duration).items()}
@@ -159,7 +164,16 @@ class TemporalHMM(MarkovModel, DenseHMM):
         return isinstance(model, TemporalGMM)
 
     def _describe(self, reader: Reader, settings: dict[str, Any]) -> None:
+        settings["stationary"] = self._is_stationary(reader)
         HMMParameters.read(self, reader, self._scope(reader, Scope()), settings)
+
+    def _allow_stationary(self) -> None:
+        require_endless(self.topology, self.ends, self.normalized)
+
+    def _stationary_starts(self) -> torch.Tensor:
+        if self.max_duration is None or self.durations is None:
+            return super()._stationary_starts()
+        return tracked_starts(self.edges, self.durations, self.longer)
 
     def _show_defaults(self) -> None:
         if self.topology == "left-right":
@@ -169,7 +183,8 @@ class TemporalHMM(MarkovModel, DenseHMM):
         if name != "topology" or value == self.topology:
             return super().__setattr__(name, value)
         # The chain starts again from the new topology's defaults, apart from what the user gave.
-        reader = self._read()
+        if (reader := self._read()).parameters.root.settings["stationary"]:
+            require_endless(value, None, True)
         self._set(topology=value)
         given, chain = origins.untrained_values(self._origins, reader), reader.parameters.root.slots.values()
         self._write(reader, reader.parameters.replace({i: given[i] for i in chain if i in given}))
@@ -199,6 +214,8 @@ class TemporalHMM(MarkovModel, DenseHMM):
             )
         if arguments.amount("prob", float(prob)) > 1:
             raise ValueError(f"prob must be a probability, not {prob}.")
+        if name != "edges" and self._is_stationary(Reader()):
+            raise ValueError(f'With starts="stationary" only edges between states can be set, not {name}.')
         if getattr(self, name) is None:
             setattr(self, name, as_parameter(np.full((self.k,) * len(ends), -np.inf), self.device))
         getattr(self, name).data[tuple(map(states.index, ends))] = math.log(prob) if prob else -math.inf

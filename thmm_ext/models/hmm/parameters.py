@@ -58,11 +58,13 @@ class HMMParameters(MarkovParameters):
         """The record with the defaults of its `starts`, `edges` and `ends`."""
         root, n = self.root, self.n_states
         starts, edges, ends = (self.value(root, name) for name in ("starts", "edges", "ends"))
-        if not n or (starts is not None and edges is not None):
+        if not n or (edges is not None and (starts is not None or root.settings["stationary"])):
             return self
         if any(table is not None and table.shape[0] != n for table in (edges, ends)):
             raise ValueError(f"There are {n} states, but starts, edges or ends is for another number.")
         tables = fixed.defaults(n, root.settings["topology"], edges, ends)
+        if root.settings["stationary"]:
+            del tables["starts"]
         return self.filled({root.slots[name]: logs for name, logs in tables.items()})
 
     def completed(self) -> Self:
@@ -137,6 +139,7 @@ class HMMParameters(MarkovParameters):
             "max_duration": None,
             "estimator": "baum-welch",
             "normalized": True,
+            "stationary": False,
         }
         scope = Scope(typical_variance=self.root.scope.typical_variance)
         proxy = self.read(holder, Reader(), scope, self.root.settings | settings)

@@ -16,6 +16,7 @@ from thmm_ext.models.base import SequenceModel
 from thmm_ext.models.markov import estimators, sampling
 from thmm_ext.models.markov.forecasting import Forecast, forecast
 from thmm_ext.models.markov.network import Network
+from thmm_ext.models.markov.stationary import tracked_stationary
 from thmm_ext.models.markov.streaming import Stream
 from thmm_ext.parameters.modules import members, walk
 from thmm_ext.parameters.probabilities import log
@@ -51,6 +52,7 @@ class MarkovModel(SequenceModel):
     }
     PART = "state"  # what one of `distributions` is called
     distributions: Any
+    _stationary = False  # whether `starts` follows from `edges`, and so is no parameter
     typical_variance: Any = None  # set by a classifier, so that a class with scant data is not too sharp
 
     def __init__(
@@ -79,6 +81,37 @@ class MarkovModel(SequenceModel):
             raise ValueError(
                 f"fuzziness must be above 1 for fuzzy c-means and above 0 otherwise, not {self.fuzziness}."
             )
+
+    # A stationary start
+
+    def _take_starts(self, starts: Any) -> Any:
+        """Note whether `starts` is "stationary", and return what is left of it to store."""
+        if named := isinstance(starts, str):
+            arguments.choice("starts, unless it holds probabilities,", starts, ("stationary",))
+            self._allow_stationary()
+        self.__dict__["_stationary"] = named
+        return None if named else starts
+
+    def _allow_stationary(self) -> None:
+        """Raise an error if this model cannot have a stationary start."""
+
+    def _stationary_starts(self) -> torch.Tensor:
+        return tracked_stationary(self.edges)
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        if found is None and name == "starts" and self._stationary and self.edges is not None:
+            return self._stationary_starts()
+        return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "starts" and (value is None or isinstance(value, str)):
+            value = self._take_starts(value)
+        super().__setattr__(name, value)
+
+    def _is_stationary(self, reader: Reader) -> bool:
+        """Probabilities that are assigned to `starts` take the place of the stationary ones."""
+        return reader.get(self, "_stationary") and reader.get(self, "starts") is None
 
     # Structure
 

@@ -74,9 +74,10 @@ class MarkovParameters(Trainable):
             if issubclass(node.kind, Mixtures) and not self.lacks(node):
                 k, priors = sum(part.size for part in node.parts), self.value(node, "priors")
                 defaults[node.slots["priors"]] = priors = np.full(k, 1 / k) if priors is None else priors
-                if node.settings.get("temporal") and any(self.values[i] is None for i in node.slots.values()):
-                    logs = log(priors)
-                    defaults |= {node.slots["starts"]: logs, node.slots["edges"]: np.tile(logs, (k, 1))}
+                if node.settings.get("temporal") and self.value(node, "edges") is None:
+                    defaults[node.slots["edges"]] = np.tile(log(priors), (k, 1))
+                if node.settings.get("temporal") and not node.settings["stationary"]:
+                    defaults[node.slots["starts"]] = log(priors)
         return self.filled(defaults)
 
     def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:

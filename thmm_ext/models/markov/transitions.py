@@ -7,6 +7,7 @@ from thmm_ext.emissions import window
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.hmm.chain import Chain
 from thmm_ext.inference.statistics import Statistics
+from thmm_ext.models.markov.stationary import StationaryRows, require_unique, stationary, tracked_stationary
 from thmm_ext.parameters.probabilities import log
 from thmm_ext.parameters.record import Node, Parameters
 from thmm_ext.parameters.update import Rows, Update
@@ -43,17 +44,23 @@ class ComponentTransitions(Transitions):
     def __init__(self, node: Node, memory: bool = True, block: int = 0) -> None:
         self.node, self.memory, self.block = node, memory and "edges" in node.slots, block
         self.size = sum(part.size for part in node.parts)
+        self.stationary = self.memory and node.settings["stationary"]
 
     def check(self, parameters: Parameters) -> None:
         k, path = self.size, self.node.scope.path
         parameters.check_rows(self.node.slots["priors"], f"{path}priors", (k,), logs=False)
-        for name, shape in (("edges", (k, k)), ("starts", (k,))) if self.memory else ():
-            parameters.check_rows(self.node.slots[name], path + name, shape)
+        if self.memory:
+            parameters.check_rows(self.node.slots["edges"], f"{path}edges", (k, k))
+        if self.stationary:
+            require_unique(parameters.value(self.node, "edges"), f"{path}edges")
+        elif self.memory:
+            parameters.check_rows(self.node.slots["starts"], f"{path}starts", (k,))
 
     def logs(self, parameters: Parameters) -> tuple[Float64Array, Float64Array]:
         """Of the first component, (k,), and of each later one, (k, k)."""
         if self.memory:
-            return parameters.value(self.node, "starts"), parameters.value(self.node, "edges")
+            edges = parameters.value(self.node, "edges")
+            return log(stationary(edges)) if self.stationary else parameters.value(self.node, "starts"), edges
         logs = log(parameters.value(self.node, "priors"))
         return logs, np.broadcast_to(logs, (self.size, self.size))
 
@@ -68,11 +75,17 @@ class ComponentTransitions(Transitions):
     def collect(self, counts: Statistics, update: Update) -> None:
         if self.memory:
             starts, edges = self.gradients(counts)
-            priors = update.old.value(self.node, "priors")
-            update.count_chain(self.node, starts, edges, self.node.scope.smoothing, priors)
+            priors, smoothing = update.old.value(self.node, "priors"), self.node.scope.smoothing
+            if self.stationary:
+                rows = StationaryRows(self.node.slots["edges"], True, smoothing, self.size * priors)
+                update.count(rows, np.vstack([edges, starts]))
+            else:
+                update.count_chain(self.node, starts, edges, smoothing, priors)
         else:
             update.count(Rows(self.node.slots["priors"], logs=False), self.gradients(counts)[0])
 
     def tables(self, tensors: list[torch.Tensor], chain: Chain) -> list[torch.Tensor]:
         own = {name: tensors[slot] for name, slot in self.node.slots.items()}
+        if self.stationary:
+            own["starts"] = tracked_stationary(own["edges"])
         return [own["starts"], own["edges"]] if self.memory else [window.log(own["priors"])]
