@@ -52,6 +52,39 @@ def condition(parameters, x):
     return score, mean + gain @ (values - mean[seen]), joint - gain @ joint[seen]
 
 
+def with_start(parameters, initial, **options):
+    return build(parameters[:6], initial=initial, **options)
+
+
+def stationary(parameters):
+    F, _, Q, _, b, *_ = parameters
+    n = len(F)
+    P = np.linalg.solve(np.eye(n * n) - np.kron(F, F), Q.ravel()).reshape(n, n)
+    return Matrices(*parameters[:6], np.linalg.solve(np.eye(n) - F, b), P)
+
+
+def diffuse(parameters, x):
+    """As `condition`, by generalised least squares on the first state; and then the coefficient of the
+    infinite part of the covariance."""
+    F, H, *_ = parameters
+    T, n = len(x), len(F)
+    known = Matrices(*parameters[:6], np.zeros(n), np.zeros((n, n)))
+    powers = np.vstack([np.linalg.matrix_power(F, t) for t in range(T)])
+    effect = np.vstack([powers, np.kron(np.eye(T), H) @ powers])
+    _, prior_mean, prior = condition(known, np.full(x.shape, np.nan))
+    score, mean, joint = condition(known, x)
+    seen = np.flatnonzero(~np.isnan(x.ravel()))
+    values, seen = x.ravel()[seen], seen + T * n
+    weighted = np.linalg.solve(prior[np.ix_(seen, seen)], effect[seen])
+    information, slope = effect[seen].T @ weighted, weighted.T @ (values - prior_mean[seen])
+    sizes, vectors = np.linalg.eigh(information)
+    live = sizes > 1e-13 * sizes[-1]
+    inverse, left = vectors[:, live] / sizes[live] @ vectors[:, live].T, effect - prior[:, seen] @ weighted
+    flat = effect @ vectors[:, ~live]
+    score += (slope @ inverse @ slope - np.log(sizes[live]).sum()) / 2
+    return score, mean + left @ inverse @ slope, joint + left @ inverse @ left.T, flat @ flat.T
+
+
 def smoothed(parameters, x):
     score, mean, joint = condition(parameters, x)
     T, n = len(x), len(parameters.initial_state_mean)
@@ -87,7 +120,7 @@ def em_step(parameters, X, weights):
     return Matrices(F, H, Q, R, b, offsets, *regress(start, 1)[1:])
 
 
-def statsmodels_smoother(parameters, x):
+def statsmodels_smoother(parameters, x, initial=None):
     from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
     F, H, Q, R, b, d, m, P = parameters
@@ -95,7 +128,7 @@ def statsmodels_smoother(parameters, x):
     peer.bind(np.ascontiguousarray(x))
     peer.transition, peer.state_intercept, peer.state_cov, peer.selection = F, b, Q, np.eye(len(m))
     peer.design, peer.obs_intercept, peer.obs_cov = H, d, R
-    peer.initialize_known(m, P)
+    peer.initialize(initial) if initial else peer.initialize_known(m, P)
     return peer.smooth()
 
 

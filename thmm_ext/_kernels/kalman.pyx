@@ -2,6 +2,8 @@
 
 include "simd/vector.pxi"
 include "simd/multiply.pxi"
+include "kalman/arrays.pxi"
+include "kalman/diffuse.pxi"
 include "kalman/step.pxi"
 include "kalman/job.pxi"
 include "kalman/table.pxi"
@@ -57,14 +59,18 @@ cdef class Filter:
 
     def __init__(
         self, const real[:, :] F, const real[::1] drift, const real[:, :] Lq, const real[:, :] Lp,
-        const real[:, :] H, const real[:, :] centre, const real[:, :] Lr, index steps,
+        const real[:, :] H, const real[:, :] centre, const real[:, :] Lr, index steps, index flat,
     ):
-        """Q = Lq Lq', and so for P and for R, whose factor is lower triangular."""
+        """Q = Lq Lq', and so for P and for R, whose factor is lower triangular.
+
+        The first `flat` columns of Lp are diffuse directions: those of the identity, times any one number.
+        """
         cdef System* s = &self.s
         cdef Arena arena = Arena()
         cdef index n = H.shape[1], d = H.shape[0], i
         self.arena = arena
         s.n, s.d, s.p = n, d, min(n, d)
+        s.flat, s.unit = flat, Lp[0, 0]
         s.wn, s.wd, s.w2 = padded(n), padded(d), padded(2 * n)
         s.w3, s.wb = padded(3 * n + 1), padded(4 * n + 1)
         s.moves, s.start, s.drift = arena.reals(2 * n * s.wb), arena.reals(n * s.wb), arena.reals(s.wn)
@@ -72,11 +78,11 @@ cdef class Filter:
         s.centre = arena.reals(2 * s.wd)
         place(s.moves, s.wb, F.T)
         place(s.moves + n * s.wb, s.wb, Lq.T)
-        place(s.moves + n * s.wb + n, s.wb, Lq.T)
         place(s.start, s.wb, Lp.T)
         place(s.centre, s.wd, centre)
         for i in range(n):
             s.moves[i * s.wb + 2 * n + i] = 1
+            s.moves[(n + i) * s.wb + n + i] = 1
             s.drift[i] = drift[i]
         cdef Work work = new_work(s, arena)
         cdef real* memory = arena.reals(steps * gains_size(s), False)
@@ -128,10 +134,12 @@ cdef class Filter:
         """Those of the first frames of a complete sequence."""
         cdef Arena arena = Arena()
         cdef Work work = new_work(&self.s, arena)
+        cdef const Gains* gains
         cdef index t
         with nogil:
             for t in range(out.shape[0]):
-                square(&self.s, &work, gains_at(&self.table, t).Sf, &out[t, 0, 0])
+                gains = gains_at(&self.table, t)
+                square(&self.s, &work, gains.Sf, gains.unseen, &out[t, 0, 0])
 
     def smoothed_covariances(
         self, const int64_t[::1] lengths, const real[::1] weights, real[:, ::1] sums=None,

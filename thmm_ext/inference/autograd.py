@@ -13,7 +13,8 @@ from thmm_ext.inference.chunks import Given
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.inference.hmm.chain import Chain
 from thmm_ext.inference.kalman import passes
-from thmm_ext.inference.kalman.system import NAMES, Matrices, System
+from thmm_ext.inference.kalman.gradient import derivatives as kalman_derivatives
+from thmm_ext.inference.kalman.system import NAMES, System
 
 
 class Scores(torch.Tensor):
@@ -128,45 +129,28 @@ def chain_scores(
 def kalman_scores(
     system: System, batch: Batch, frames: torch.Tensor, parameters: Sequence[torch.Tensor]
 ) -> torch.Tensor:
-    """Each sequence's log-likelihood. `parameters` are the system's, in the order of its `Matrices`."""
+    """Each sequence's log-likelihood. `parameters` are the system's, in the order of its `Matrices`,
+    less m and P if it has an `initial`."""
     batch = replace(batch, frames=batch.frames.copy())  # the caller may reuse its array before `backward`
-    own, n = system.parameters, system.n_states
 
     def derivatives(weights: Float64Array, needed: Any) -> list[Any]:
-        moments = passes.expect(system, replace(batch, weights=weights))[1]
-        wanted = {name for name, need in zip(NAMES, needed[1:], strict=True) if need}
-        found: dict[str, Float64Array] = {}
-        for part in ("transition", "observation"):
-            names = [f"{part}_{name}" for name in ("matrices", "offsets", "covariance")]
-            if wanted.intersection(names):
-                slopes, spread = _gaussian_derivatives(moments[part], n + 1, own, names[2])
-                matrix = slopes[:, :n] + np.outer(slopes[:, n], own.initial_state_mean)
-                found.update(zip(names, (matrix, slopes[:, n], spread), strict=True))
-        if wanted.intersection(names := ["initial_state_mean", "initial_state_covariance"]):
-            slopes, spread = _gaussian_derivatives(moments["start"], 1, own, names[1])
-            found.update(zip(names, (slopes[:, 0], spread), strict=True))
-        of_frames = _frame_derivatives(system, batch, weights) if needed[0] else None
-        return [of_frames, *map(found.get, NAMES)]
+        wanted = {name for name, need in zip(NAMES, needed[1:], strict=False) if need}
+        _require_gradient(system, batch.take(np.flatnonzero(weights)) if system.diffuse else batch, wanted)
+        found = kalman_derivatives(system, passes.expect(system, replace(batch, weights=weights))[1])
+        return [_frame_derivatives(system, batch, weights) if needed[0] else None, *found[: len(parameters)]]
 
     return as_scores(_Likelihood.apply(passes.score(system, batch), derivatives, frames, *parameters), batch)
 
 
-def _gaussian_derivatives(
-    moments: Float64Array, k: int, parameters: Matrices, name: str
-) -> tuple[Float64Array, Float64Array]:
-    """From the moments of k regressors, the last of which is 1, and a noise: the derivatives by its
-    coefficients and by its covariance."""
-    covariance = getattr(parameters, name)
-    try:
-        root = np.linalg.inv(np.linalg.cholesky(covariance))
-    except np.linalg.LinAlgError:
-        raise ValueError(
-            f"{name} is singular, so the parameters of its equation have no gradient here. "
-            "Add a little to its diagonal, or call requires_grad_(False) on them."
-        ) from None
-    precision = root.T @ root
-    excess = moments[k:, k:] - moments[k - 1, k - 1] * covariance
-    return precision @ moments[k:, :k], precision @ excess @ precision / 2
+def _require_gradient(system: System, batch: Batch, wanted: set[str]) -> None:
+    for equation, root in [("transition", system.process), ("initial_state", system.start)]:
+        if any(name.startswith(equation) for name in wanted) and not root.any(axis=0).all():
+            raise ValueError(
+                f"{equation}_covariance is singular, so the parameters of its equation have no gradient here. "
+                "Add a little to its diagonal, or call requires_grad_(False) on them."
+            )
+    if any(name.endswith("matrices") for name in wanted):
+        passes.require_determined(system, batch, "F and H have no gradient here")
 
 
 def _frame_derivatives(system: System, batch: Batch, weights: Float64Array) -> Float64Array:

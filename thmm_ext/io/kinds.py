@@ -69,7 +69,7 @@ KINDS = {
     ),
     "ldm": Kind(
         ".models.ldm.model:LinearDynamicModel",
-        f"{_MODEL} n_states covariance_type fixed stable min_variance variance_floors",
+        f"{_MODEL} n_states covariance_type fixed stable min_variance initial variance_floors",
         parameters="transition_matrices observation_matrices transition_covariance observation_covariance "
         "transition_offsets observation_offsets initial_state_mean initial_state_covariance",
         caches="_cache",

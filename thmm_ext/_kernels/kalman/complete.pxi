@@ -144,7 +144,7 @@ cdef real* filter_group(
                 + t * (s.log_det + s.d * HALF_LOG_2PI)
             )
             if job.states != NULL:
-                write_state(s, job, g.sequences[rows], before + rows * w2 + s.p, gains.B)
+                write_state(s, job, g.sequences[rows], before + rows * w2 + s.p, gains.B, gains.flat)
     return out
 
 

@@ -8,12 +8,12 @@ cdef enum:
     BLOCK = 128
 
 cdef struct Tape:
-    index* missing  # (d + 1,): the features that the frame lacks, and in the last place how many
     real* a  # (wn,)
     real* filtered  # (wn,)
     real* residual  # (wd,)
     real* projected  # (wd,)
     real* checkpoints  # (blocks, wn + n wb): a and S at the start of each block
+    index* flats  # (blocks,): and how many rows of that S are flat
     real* B  # (block + 1, 2n, wb): frame i has its S in entry i, and leaves its B in entry i + 1
     real* V  # (block, w3): the means of [w | z | 1 | x]
     real* noise  # (block, wd): the frame's noise r, which is this + x loadings
@@ -22,7 +22,7 @@ cdef struct Tape:
     real* following  # (w3,): the row of V after this one
     Table steady  # the steady state's gains as its only entry, or none
     Group group  # of one block
-    real* state  # (1 + n, n): as `write_state` leaves it after a steady block
+    real* state  # (2 + n, n): as `write_state` leaves it after a steady block
     real* before  # (n, w3): the smoothed covariance of x, one frame later
     double work_done  # multiplications since Python last had a turn
 
@@ -39,11 +39,11 @@ cdef real filter_frame(
     read_frame(s, job, frame, tape.projected)
     multiply(1, wd, n, tape.a, 0, 1, s.H, wd, tape.residual, wd)
     for j in range(d):
-        tape.missing[k] = j
+        work.missing[k] = j
         k += tape.projected[j] != tape.projected[j]
         tape.residual[j] = tape.projected[j] - tape.residual[j]
     for j in range(k):
-        tape.residual[tape.missing[j]] = 0
+        tape.residual[work.missing[j]] = 0
     multiply(1, wd, d, tape.residual, 0, 1, s.W, wd, tape.projected, wd)
 
     lay_out(s, work, S, d, k, 1)
@@ -52,7 +52,7 @@ cdef real filter_frame(
         A[i * wa + side] = tape.projected[i]
     for j in range(k):
         for i in range(d):
-            A[i * wa + j] = s.W[tape.missing[j] * wd + i]
+            A[i * wa + j] = s.W[work.missing[j] * wd + i]
     if d - s.p > 2 * k + 4:  # then all but k of the rows that do not see the state stay out of the rest
         triangularise(work, A + s.p * wa, wa, d - s.p, wa, k)
     log_det = step(s, work, S, d, k, S + 2 * n * s.wb if keep else S, keep)
@@ -69,7 +69,7 @@ cdef real filter_frame(
         V[2 * n] = 1
         multiply(1, s.wn, n, A + k * wa + side, 0, wa, A + k * wa + k + n, wa, work.scratch, s.wn)
         memcpy(V + 2 * n + 1, work.scratch, n * sizeof(real))
-    tape.missing[d] = k
+    work.missing[d] = k
     for i in range(n):
         if not fabs(tape.filtered[i]) + fabs(work.Sf[i * s.wn + i]) < INFINITY:
             return NAN  # a wholly missing frame would hide the overflow
@@ -83,7 +83,7 @@ cdef void record_noise(
 
     The first k rows of A are [T | G | . | g], and the missing residuals are inv(T) (G x - g + white noise).
     """
-    cdef index n = s.n, wd = s.wd, wa = work.wa, k = tape.missing[s.d], i, j, c
+    cdef index n = s.n, wd = s.wd, wa = work.wa, k = work.missing[s.d], i, j, c
     cdef real* noise = tape.noise + slot * wd
     cdef real* loadings = tape.loadings + slot * n * wd
     cdef real* squares = block_of(s, sums, NOISE)
@@ -103,14 +103,14 @@ cdef void record_noise(
             add_block(row, 0, work.A + j * wa, 0, 1, wa, -work.pivots[j])
         for c in range(wa):
             row[c] *= pivot
-        noise[tape.missing[i]] = -row[k + 2 * n]
+        noise[work.missing[i]] = -row[k + 2 * n]
         for c in range(n):
-            loadings[c * wd + tape.missing[i]] += row[k + c]
+            loadings[c * wd + work.missing[i]] += row[k + c]
         for j in range(i, k):
             total = 0
             for c in range(j, k):
                 total += row[c] * work.A[j * wa + c]
-            squares[tape.missing[i] * sums_row(s) + tape.missing[j]] += weight * total
+            squares[work.missing[i] * sums_row(s) + work.missing[j]] += weight * total
 
 
 cdef void add_noise(
@@ -187,7 +187,7 @@ cdef real steady_block(
     cdef Job stretch = job[0]
     if tape.steady.gains == NULL or start == job.offsets[sequence] or start + BLOCK >= job.offsets[sequence + 1]:
         return NAN
-    if not same_factor(s, tape.steady.gains.B, tape.B, 1e-11):
+    if work.flat or not same_factor(s, tape.steady.gains.B, tape.B, 1e-11):
         return NAN
     stretch.scores, stretch.states, stretch.weights = &score, tape.state, &weight
     g.size, g.sequences, g.starts[0], g.lengths[0], g.lengths[1] = 1, &first, start, BLOCK, 0
@@ -213,7 +213,7 @@ cdef real steady_block(
             if job.smooth:
                 copy_block(job.covariances + first * n * n, n, tape.joint + n * s.w3 + n, s.w3, n, n)
             else:
-                square(s, work, tape.steady.gains.Sf, job.covariances + first * n * n)
+                square(s, work, tape.steady.gains.Sf, 0, job.covariances + first * n * n)
         i -= repeats
     return score
 
@@ -241,7 +241,7 @@ cdef real run_block(
         if not job.smooth and job.means != NULL:
             memcpy(job.means + (start + i) * n, tape.filtered, n * sizeof(real))
         if not job.smooth and job.covariances != NULL:
-            square(s, work, work.Sf, job.covariances + (start + i) * n * n)
+            square(s, work, work.Sf, work.unseen, job.covariances + (start + i) * n * n)
     if keep:
         smooth_block(s, work, job, tape, sequence, start, count)
     return score
@@ -254,8 +254,10 @@ cdef int run_sequence(const System* s, Work* work, const Job* job, Tape* tape, i
     cdef real* checkpoint
     memset(tape.a, 0, s.wn * sizeof(real))
     memcpy(tape.B, s.start, factor * sizeof(real))
+    work.flat = s.flat
     if job.resume:
-        checkpoint = job.states + sequence * (n + 1) * n
+        checkpoint = job.states + sequence * (n + 2) * n
+        work.flat = <index>checkpoint[(n + 1) * n]
         memcpy(tape.a, checkpoint, n * sizeof(real))
         copy_block(tape.B, s.wb, checkpoint + n, n, n, n)
 
@@ -263,18 +265,20 @@ cdef int run_sequence(const System* s, Work* work, const Job* job, Tape* tape, i
         for block in range(blocks):
             score += run_block(s, work, job, tape, sequence, first + block * BLOCK, True)
         if job.states != NULL:
-            write_state(s, job, sequence, tape.a, tape.B)
+            write_state(s, job, sequence, tape.a, tape.B, work.flat)
     else:
         for block in range(blocks):
             checkpoint = tape.checkpoints + block * (s.wn + factor)
             memcpy(checkpoint, tape.a, s.wn * sizeof(real))
             memcpy(checkpoint + s.wn, tape.B, factor * sizeof(real))
+            tape.flats[block] = work.flat
             if block < blocks - 1:
                 run_block(s, work, job, tape, sequence, first + block * BLOCK, False)
         for block in range(blocks - 1, -1, -1):
             checkpoint = tape.checkpoints + block * (s.wn + factor)
             memcpy(tape.a, checkpoint, s.wn * sizeof(real))
             memcpy(tape.B, checkpoint + s.wn, factor * sizeof(real))
+            work.flat = tape.flats[block]
             score += run_block(s, work, job, tape, sequence, first + block * BLOCK, True)
     job.scores[sequence] = score
     return 0
@@ -287,7 +291,6 @@ cdef int run_general(const System* s, const Gains* steady, const Job* job, const
     cdef Gains gains
     cdef index i, longest = job.offsets[sequences[0] + 1] - job.offsets[sequences[0]]
     cdef index block = min(longest, BLOCK) if job.smooth else 0
-    tape.missing = <index*>arena.take((s.d + 1) * sizeof(index))
     tape.a, tape.filtered = arena.reals(s.wn), arena.reals(s.wn)
     tape.residual, tape.projected = arena.reals(s.wd), arena.reals(s.wd)
     tape.B = arena.reals((block + 1) * 2 * s.n * s.wb)
@@ -298,9 +301,10 @@ cdef int run_general(const System* s, const Gains* steady, const Job* job, const
         gains = steady[0]
         gains.total, tape.steady.gains = gains.log_det, &gains
         tape.group = new_group(s, arena, BLOCK)
-        tape.state, tape.before = arena.reals((1 + s.n) * s.n), arena.reals(s.n * s.w3)
+        tape.state, tape.before = arena.reals((2 + s.n) * s.n), arena.reals(s.n * s.w3)
     if job.smooth:
         tape.checkpoints = arena.reals((longest // BLOCK + 1) * (s.wn + s.n * s.wb), False)
+        tape.flats = <index*>arena.take((longest // BLOCK + 1) * sizeof(index), False)
         tape.joint = arena.reals((3 * s.n + 1) * s.w3)
     if job.sums != NULL:
         tape.noise, tape.loadings = arena.reals(block * s.wd), arena.reals(block * s.n * s.wd)

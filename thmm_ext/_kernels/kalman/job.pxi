@@ -13,7 +13,7 @@ cdef struct Job:
     const real* noise  # (frames, 2, n)
     real* means  # (frames, n)
     real* covariances  # (frames, n, n)
-    real* states  # (sequences, 1 + n, n): the predicted mean and factor after the last frame
+    real* states  # (sequences, 2 + n, n): after the last frame, the predicted mean, factor and number of flat rows
     real* sums
     real* shared  # sums of covariances from the table's gains, whose share of the noise the caller works out
     void* poll  # a Python function that a long pass calls now and then, which may raise an exception
@@ -94,8 +94,9 @@ cdef inline void read_frame(const System* s, const Job* job, index frame, real* 
 
 
 cdef void write_state(
-    const System* s, const Job* job, index sequence, const real* a, const real* S
+    const System* s, const Job* job, index sequence, const real* a, const real* S, index flat
 ) noexcept nogil:
-    cdef real* state = job.states + sequence * (s.n + 1) * s.n
+    cdef real* state = job.states + sequence * (s.n + 2) * s.n
+    state[(s.n + 1) * s.n] = flat
     memcpy(state, a, s.n * sizeof(real))
     copy_block(state + s.n, s.n, S, s.wb, s.n, s.n)

@@ -6,6 +6,7 @@ cdef struct Gains:
     real* from_state  # (n, w2): a's share
     real* from_error  # (p, w3): e's share of the filtered [w | z | 1 | x]
     real* Sf  # (n, wn)
+    index flat, unseen  # as `step` leaves them in its `Work`
     real log_det  # as `step` returns it
     real total  # of log_det up to here
 
@@ -39,6 +40,7 @@ cdef void fill_gains(const System* s, Work* work, const real* S, Gains* g, real*
     for i in range(p):
         work.A[i * wa + 2 * n + i] = 1
     g.log_det = step(s, work, S, p, 0, g.B, True)
+    g.flat, g.unseen = work.flat, work.unseen
     memcpy(g.Sf, work.Sf, n * wn * sizeof(real))
     below = work.A + n * wa
 
@@ -85,8 +87,9 @@ cdef bint fill_table(const System* s, Work* work, Table* table, index steps, rea
         total += g.log_det
         g.total = total
         table.last = t
-        if t and fabs(g.log_det - table.gains[t - 1].log_det) < 1e-12 and same_factor(s, S, g.B, 3e-14):
-            return True
+        if t and not table.gains[t - 1].flat and fabs(g.log_det - table.gains[t - 1].log_det) < 1e-12:
+            if same_factor(s, S, g.B, 3e-14):
+                return True
         S = g.B
     return False
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.dispatch import kernel
-from thmm_ext.inference.kalman.system import System
+from thmm_ext.inference.kalman.system import UNSEEN, System, identity
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.threads import parallel_map, stop_if_interrupted
 
@@ -96,7 +96,45 @@ def score(system: System, batch: Batch) -> Float64Array:
 
 
 def estimate(system: System, batch: Batch, smooth: bool, with_covariances: bool) -> Estimates:
-    """The state at each frame, given the frames so far or, with `smooth`, the whole sequence."""
+    """The state at each frame, given the frames so far or, with `smooth`, the whole sequence.
+
+    Where those do not determine a diffuse state, its variance is infinite and its mean is arbitrary.
+    """
+    if not (system.diffuse and smooth and with_covariances):
+        return _estimate(system, batch, smooth, with_covariances)
+    wide = _estimate(system.widened, batch, True, True)
+    if not _undetermined(wide, batch).any():
+        return wide
+    found = _estimate(system, batch, True, True)
+    assert wide.covariances is not None and found.covariances is not None
+    flat = wide.covariances - found.covariances
+    _mark_infinite(found.covariances, flat, 1e-24 * np.einsum("tii->t", flat)[:, None])
+    return found
+
+
+def _undetermined(wide: Estimates, batch: Batch) -> np.ndarray:
+    """Which sequences leave part of their first state unknown, from the smoother of a `widened` system."""
+    assert wide.covariances is not None
+    return np.einsum("tii->t", wide.covariances[batch.offsets[:-1]]) > 0.5 / UNSEEN**2
+
+
+def require_determined(system: System, batch: Batch, purpose: str) -> None:
+    if system.diffuse and (open_ := _undetermined(_estimate(system.widened, batch, True, True), batch)).any():
+        raise ValueError(
+            f"The values in {batch.name(int(open_.argmax()))} do not determine its diffuse first state, so "
+            f"{purpose}. Leave it out, use fewer states, or give the first state a distribution."
+        )
+
+
+def _mark_infinite(covariances: Float64Array, flat: Float64Array, rounding: Float64Array) -> None:
+    """Add infinity times `flat`. A variance in it that does not exceed `rounding` is 0."""
+    variances = np.einsum("tii->ti", flat)
+    deviations = np.sqrt(np.where(variances > rounding, variances, np.inf))
+    infinite = np.abs(flat) > 1e-10 * deviations[:, None] * deviations[:, :, None]
+    covariances[infinite] = np.copysign(np.inf, flat[infinite])
+
+
+def _estimate(system: System, batch: Batch, smooth: bool, with_covariances: bool) -> Estimates:
     n, run = system.n_states, Pass(system, batch)
     means = np.empty((len(batch.frames), n))
     covariances = np.empty((len(batch.frames), n, n)) if with_covariances else None
@@ -122,6 +160,7 @@ def expect(system: System, batch: Batch) -> tuple[Float64Array, Statistics]:
     With v = [z - m | 1], "observation" holds those of [v | the frame's noise] over all frames, "transition"
     those of [v | the next process noise] over all but last frames, and "start" those of [1 | z - m] over
     first frames. Moments of the noises, unlike those of frames and states, leave nothing large to cancel.
+    "shocks" is "transition" with the noise whitened, which keeps its digits however nearly singular Q is.
     """
     n, d, run = system.n_states, system.n_features, Pass(system, batch)
     parts = run.run(run.filter.new_sums, smooth=True, weights=batch.weights)
@@ -153,24 +192,32 @@ def expect(system: System, batch: Batch) -> tuple[Float64Array, Statistics]:
     observation[n + 1 :, n + 1 :] = np.where(np.tri(d, dtype=bool), upper.T, upper)
 
     order = (np.arange(q) + n) % q
-    transition = (joint[0] - joint[2])[order[:, None], order] * (moves > 0)
-    transition[n, n] = moves
+    shocks = (joint[0] - joint[2])[order[:, None], order] * (moves > 0)
+    shocks[n, n] = moves
+    colour = identity(q).copy()
+    colour[n + 1 :, n + 1 :] = system.process
+    transition = colour.dot(shocks).dot(colour.T)
     order = np.arange(-1, n) % (n + 1) + n
     start = joint[1][order[:, None], order]
-    return run.scores, Statistics(observation=observation, transition=transition, start=start)
+    return run.scores, Statistics(observation=observation, transition=transition, shocks=shocks, start=start)
 
 
 def forecast(system: System, batch: Batch, steps: int) -> tuple[Float64Array, Float64Array]:
     """The means (sequences, steps, features) and covariances of the frames after each sequence."""
     n, (F, H, Q, R, *_) = system.n_states, system.parameters
-    states = np.empty((len(batch), 1 + n, n))
+    states = np.empty((len(batch), 2 + n, n))
     Pass(system, batch).run(states=states)
-    mean, covariance = states[:, 0], states[:, 1:].mT @ states[:, 1:]
+    mean, roots, is_flat = states[:, 0], states[:, 1:-1], np.arange(n)[:, None] < states[:, -1:, :1]
+    flat, roots = roots * is_flat if is_flat.any() else None, roots * ~is_flat
+    covariance = roots.mT @ roots
     means = np.empty((len(batch), steps, system.n_features))
     covariances = np.empty((*means.shape, system.n_features))
     for step in range(steps):
         means[:, step] = mean @ H.T + system.centre[0]
         covariances[:, step] = H @ covariance @ H.T + R
+        if flat is not None:
+            seen, terms, flat = flat @ H.T, np.abs(flat) @ np.abs(H.T), flat @ F.T
+            _mark_infinite(covariances[:, step], seen.mT @ seen, 1e-20 * (terms**2).sum(axis=1))
         mean, covariance = mean @ F.T + system.drift, F @ covariance @ F.T + Q
     return means, covariances
 
@@ -179,13 +226,14 @@ def resume(system: System, batch: Batch, state: Float64Array | None) -> tuple[Es
     """Filter one more piece of a sequence, from the state that the last piece returned."""
     n, run = system.n_states, Pass(system, batch, share=False)
     means, covariances = np.empty((len(batch.frames), n)), np.empty((len(batch.frames), n, n))
-    after = np.empty((1, 1 + n, n)) if state is None else state.copy()
+    after = np.empty((1, 2 + n, n)) if state is None else state.copy()
     run.run(means=means, covariances=covariances, states=after, resume=state is not None)
     return Estimates(run.scores, means + system.origin, covariances), after
 
 
 def sample_paths(system: System, batch: Batch, count: int, rng: np.random.Generator) -> Float64Array:
     """(frames, count, states): draws of the states given the whole of each sequence."""
+    require_determined(system, batch, "its states have no distribution to draw from")
     n, run = system.n_states, Pass(system, batch, share=False)
     paths = np.empty((count, len(batch.frames), n))
     for path in paths:
@@ -194,11 +242,11 @@ def sample_paths(system: System, batch: Batch, count: int, rng: np.random.Genera
 
 
 def sample(system: System, count: int, length: int, rng: np.random.Generator) -> Float64Array:
-    """(count, length, features): sequences drawn from the system."""
+    """(count, length, features): sequences drawn from the system. A diffuse first state is at its origin."""
     n, d, (F, H, *_) = system.n_states, system.n_features, system.parameters
     shocks = rng.standard_normal((count, length, n))
     states = (product(shocks.reshape(-1, n), system.process.T) + system.drift).reshape(shocks.shape)
-    states[:, 0] = product(shocks[:, 0], system.start.T)
+    states[:, 0] = product(shocks[:, 0], system.start.T) * (not system.diffuse)
     system.kernel.propagate(np.ascontiguousarray(F), states)
     frames = product(rng.standard_normal((count * length, d)), system.noise.T) + system.centre[0]
     frames += product(states.reshape(-1, n), H.T)

@@ -1,18 +1,23 @@
 """A linear-Gaussian system's parameters, their checks, and the form that the Kalman kernel takes them in."""
 
 import zlib
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg.lapack import dsyev
+from scipy.linalg.lapack import dpotrf, dsyev
 
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.dispatch import kernel
+from thmm_ext.inference.kalman.stationary import Stationary
 from thmm_ext.inference.validation import as_array
 
 ROUNDING = 1e-6  # the asymmetry or negative eigenvalue that a correlation matrix may owe to float32
 TABLE_STEPS = 4096
 TABLE_BYTES = 1 << 27
+# A direction of a diffuse state that no frame determines gets a deviation of this, or of its inverse to show
+# where the variance is infinite. Nothing else depends on it.
+UNSEEN = 2.0**-100
 
 
 class Matrices(NamedTuple):
@@ -31,6 +36,7 @@ class Matrices(NamedTuple):
 NAMES = Matrices._fields
 AXES = dict(zip(NAMES, ["nn", "dn", "nn", "dd", "n", "d", "n", "nn"], strict=True))
 COVARIANCES = tuple(name for name in NAMES if name.endswith("covariance"))
+FIRST_STATE = NAMES[-2:]
 
 
 def as_parameter(name: str, value: Any) -> Float64Array:
@@ -62,6 +68,12 @@ def eigh(matrix: Float64Array) -> tuple[Float64Array, Float64Array]:
     return dsyev(matrix)[:2] if len(matrix) <= 128 else np.linalg.eigh(matrix)
 
 
+@cache
+def identity(size: int) -> Float64Array:
+    (matrix := np.eye(size)).setflags(write=False)
+    return matrix
+
+
 def factor(name: str, covariance: Float64Array) -> Float64Array:
     """L with L L' = `covariance`. Only the observation noise must be definite, and gets a triangular one."""
     if not (covariance == covariance.T).all():
@@ -69,10 +81,9 @@ def factor(name: str, covariance: Float64Array) -> Float64Array:
         if (np.abs(covariance - covariance.T) > ROUNDING * np.outer(deviations, deviations)).any():
             raise ValueError(f"{name} is not symmetric, as a covariance matrix must be.")
         covariance = (covariance + covariance.T) / 2
-    try:
-        return np.linalg.cholesky(covariance)
-    except np.linalg.LinAlgError:
-        pass
+    root, singular = dpotrf(covariance, lower=True)
+    if not singular:
+        return root
     # Scaled to correlations, so that a small variance is not lost beside a large one.
     deviations = np.sqrt(np.abs(covariance.diagonal()))
     scale = np.where(deviations > 0, deviations, deviations.max() or 1)
@@ -91,29 +102,45 @@ def factor(name: str, covariance: Float64Array) -> Float64Array:
 class System:
     """Checked parameters, ready for inference. Threads may share one.
 
-    The kernel works on z - m, so that a state far from zero costs no digits.
+    The kernel works on z - m, so that a state far from zero costs no digits. With `initial="stationary"`, m and P
+    are replaced; with "diffuse", P is not used, and m is only that origin.
     """
 
-    def __init__(self, parameters: Matrices, n_states: int, n_features: int) -> None:
+    def __init__(
+        self, parameters: Matrices, n_states: int, n_features: int, initial: str | None = None
+    ) -> None:
         for name, value in zip(NAMES, parameters, strict=True):
             check_entries(name, value, n_states, n_features)
+        if initial == "stationary":
+            self.stationary = Stationary(parameters.transition_matrices)
+            parameters = parameters._replace(
+                initial_state_mean=self.stationary.summed(parameters.transition_offsets),
+                initial_state_covariance=self.stationary.spread(parameters.transition_covariance),
+            )
         self.parameters, self.n_states, self.n_features = parameters, n_states, n_features
+        self.initial, self.diffuse = initial, initial == "diffuse"
         self.kernel = kernel("kalman", np.float64, max(2 * n_states, n_features))
-        self.process, self.noise, self.start = (
-            factor(name, getattr(parameters, name)) for name in COVARIANCES
-        )
+        self.process, self.noise = (factor(name, getattr(parameters, name)) for name in COVARIANCES[:2])
+        self.start = UNSEEN * identity(n_states) if self.diffuse else factor(NAMES[-1], parameters[-1])
 
         self.origin = parameters.initial_state_mean
         origin = self.origin.astype(np.longdouble)
-        drift = (parameters.transition_matrices - np.eye(n_states)) @ origin + parameters.transition_offsets
+        drift = (parameters.transition_matrices - identity(n_states)) @ origin + parameters.transition_offsets
         centre = parameters.observation_matrices @ origin + parameters.observation_offsets
         self.drift = drift.astype(np.float64)
         self.centre = np.array([centre, centre - centre.astype(np.float64)], np.float64)
         self._most_steps = max(min(TABLE_STEPS, TABLE_BYTES // (128 * (n_states + 2) ** 2)), 1)
         self._filter: Any = None
 
+    @cached_property
+    def widened(self) -> "System":
+        """The same diffuse system, in which what stays undetermined has a huge variance in place of none."""
+        twin = System(self.parameters, self.n_states, self.n_features, self.initial)
+        twin.start = identity(self.n_states) / UNSEEN
+        return twin
+
     def checksum(self) -> int:
-        return zlib.crc32(b"".join(value.tobytes() for value in self.parameters))
+        return zlib.crc32(b"".join(value.tobytes() for value in self.parameters), self.diffuse)
 
     def filter_for(self, length: int) -> Any:
         """The kernel's filter, its gains tabulated for `length` frames, or until steady, or to the limit."""
@@ -122,7 +149,15 @@ class System:
             steps = steps if found is None else min(max(steps, 2 * found.steps), self._most_steps)
             F, H = self.parameters[:2]
             found = self.kernel.Filter(
-                F, self.drift, self.process, self.start, H, self.centre, self.noise, steps
+                F,
+                self.drift,
+                self.process,
+                self.start,
+                H,
+                self.centre,
+                self.noise,
+                steps,
+                self.diffuse * len(F),
             )
             self._filter = found
         return found

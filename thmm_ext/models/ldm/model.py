@@ -10,7 +10,15 @@ from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import PerFrame
 from thmm_ext.inference.kalman import passes
 from thmm_ext.inference.kalman.passes import Moments
-from thmm_ext.inference.kalman.system import AXES, COVARIANCES, NAMES, as_parameter, check_entries, factor
+from thmm_ext.inference.kalman.system import (
+    AXES,
+    COVARIANCES,
+    FIRST_STATE,
+    NAMES,
+    as_parameter,
+    check_entries,
+    factor,
+)
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.base import SequenceModel
 from thmm_ext.models.ldm import pykalman
@@ -51,6 +59,8 @@ class LinearDynamicModel(SequenceModel):
     stable : keep the eigenvalues of F inside the unit circle.
     min_variance : the least variance of Q, R and P in any direction, in place of floors relative to the
         data. 0 turns floors off.
+    initial : in place of m and P: "stationary", the distribution that F, b and Q keep unchanged; or "diffuse",
+        exactly no knowledge of the first state, under which the score is Durbin and Koopman's diffuse one.
     options : those of `SequenceModel`.
     """
 
@@ -60,8 +70,10 @@ class LinearDynamicModel(SequenceModel):
         "fixed": _names,
         "stable": lambda name, value: bool(value),
         "min_variance": arguments.optional(arguments.amount),
+        "initial": arguments.optional(arguments.one_of("diffuse", "stationary")),
     }
     GIVEN = dict.fromkeys(NAMES, np.array)
+    initial: str | None = None
     variance_floors: Any = None  # the relative ones of Q, R and P, from the data last trained on
 
     def __init__(
@@ -79,6 +91,7 @@ class LinearDynamicModel(SequenceModel):
         fixed: Iterable[str] = (),
         stable: bool = False,
         min_variance: float | None = None,
+        initial: str | None = None,
         **options: Any,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in NAMES}
@@ -89,6 +102,7 @@ class LinearDynamicModel(SequenceModel):
             fixed=fixed,
             stable=stable,
             min_variance=min_variance,
+            initial=initial,
         )
         for name in NAMES:
             setattr(self, name, given[name])
@@ -100,17 +114,24 @@ class LinearDynamicModel(SequenceModel):
     @classmethod
     def from_pykalman(cls, kf: Any, **options: Any) -> Self:
         """The model of a pykalman `KalmanFilter`. If it sets `em_vars`, the other parameters are fixed."""
-        return cls(**pykalman.arguments_of(kf) | options)
+        unused: dict[str, Any] = dict.fromkeys(FIRST_STATE if options.get("initial") else ())
+        return cls(**pykalman.arguments_of(kf) | unused | options)
 
     def to_pykalman(self) -> Any:
         """A pykalman `KalmanFilter` with a copy of the parameters, whose `em_vars` are those learned here."""
         parameters = self._require(self._read())
+        if parameters.system.diffuse:
+            raise ValueError(
+                "pykalman has no diffuse start. Set initial to None, and give initial_state_mean and "
+                "initial_state_covariance."
+            )
         return pykalman.kalman_filter(parameters.system.parameters, parameters.fixed, self.random_state)
 
     def filter(self, X: Any, covariances: bool = True) -> Moments:
         """The means (T, n_states) and covariances of the state, given the frames up to each.
 
-        With `covariances=False` those are None, and take no memory.
+        With `covariances=False` those are None, and take no memory. A state that the frames so far leave
+        diffuse has an infinite variance, and an arbitrary mean.
         """
         return self._estimate(X, False, covariances)
 
@@ -130,7 +151,7 @@ class LinearDynamicModel(SequenceModel):
         return KalmanStream(self._record().system, self.columns)
 
     def sample(self, n: int, length: int, random_state: Any = None) -> torch.Tensor:
-        """`n` sequences of `length` frames, as an (n, length, d) tensor."""
+        """`n` sequences of `length` frames, as an (n, length, d) tensor. A diffuse first state is taken as 0."""
         n, length = arguments.count("n", n), arguments.count("length", length)
         frames = passes.sample(self._record().system, n, length, self._generator(random_state))
         return torch.from_numpy(frames).to(self.device)
@@ -159,14 +180,15 @@ class LinearDynamicModel(SequenceModel):
 
     @property
     def _initialized(self) -> bool:
-        return all(self._parameters.get(name) is not None for name in NAMES)
+        needed = (name for name in NAMES if self.initial is None or name not in FIRST_STATE)
+        return all(self._parameters.get(name) is not None for name in needed)
 
     @_initialized.setter
     def _initialized(self, value: bool) -> None:
         """It follows from the parameters."""
 
     def extra_repr(self) -> str:
-        shown = ("n_states", "d", "covariance_type", "fixed", "stable")
+        shown = ("n_states", "d", "covariance_type", "fixed", "stable", "initial")
         parts = [f"{name}={value!r}" for name in shown if (value := getattr(self, name))]
         return ", ".join(parts if self._initialized else [*parts, "not fitted"])
 
@@ -174,6 +196,10 @@ class LinearDynamicModel(SequenceModel):
         if name not in NAMES:
             return super().__setattr__(name, value)
         if value is not None:
+            if self.initial is not None and name in FIRST_STATE:
+                raise ValueError(
+                    f"initial={self.initial!r} takes the place of {name}. Give only one of them."
+                )
             array = as_parameter(name, value)
             d = self.d or (len(array) if AXES[name][0] == "d" else None)
             check_entries(name, array, self.n_states, d)

@@ -1,6 +1,7 @@
 """The record of a linear dynamic model: its scores, its start, its E-step and its M-step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,11 +9,11 @@ import torch
 
 from thmm_ext.inference import autograd
 from thmm_ext.inference.batch import Batch, Float64Array
-from thmm_ext.inference.kalman import passes
-from thmm_ext.inference.kalman.system import COVARIANCES, NAMES, Matrices, System
+from thmm_ext.inference.kalman import gradient, passes
+from thmm_ext.inference.kalman.system import COVARIANCES, FIRST_STATE, NAMES, Matrices, System
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch
-from thmm_ext.models.ldm import start, update
+from thmm_ext.models.ldm import first_state, start, update
 from thmm_ext.parameters.domains import COVARIANCE, POSITIVE, REAL
 from thmm_ext.parameters.modules import inertia_of
 from thmm_ext.parameters.reader import Reader
@@ -31,7 +32,12 @@ class LinearParameters(Trainable):
         for name in NAMES:
             diagonal = settings["covariance_type"] == "diag" and name in COVARIANCES[:2]
             domain = POSITIVE if diagonal else COVARIANCE if name in COVARIANCES else REAL
-            slots[name] = reader.slot(model, name, scope, domain, inertia=float(name in settings["fixed"]))
+            if settings["initial"] is not None and name in FIRST_STATE:
+                slots[name] = reader.slot(model, name, scope, None, inertia=1.0, optional=True)
+            else:
+                slots[name] = reader.slot(
+                    model, name, scope, domain, inertia=float(name in settings["fixed"])
+                )
         slots["floors"] = reader.slot(model, "variance_floors", scope, None, optional=True, plain=True)
         return reader.finish(cls, Node(cls, scope, slots, settings), model.d, reader.get(model, "columns"))
 
@@ -39,9 +45,31 @@ class LinearParameters(Trainable):
     def system(self) -> System:
         if "system" not in self._derived:
             assert self.n_features is not None
-            matrices = Matrices(*self.values[:FLOORS])
-            self._derived["system"] = System(matrices, self.root.settings["n_states"], self.n_features)
+            n, values = self.root.settings["n_states"], self.values[:FLOORS]
+            if self.initial is not None:
+                values = (*values[:-2], np.zeros(n), np.zeros((n, n)))
+            self._derived["system"] = System(Matrices(*values), n, self.n_features, self.initial)
         return self._derived["system"]
+
+    @property
+    def initial(self) -> str | None:
+        return self.root.settings["initial"]
+
+    @property
+    def _is_marginal(self) -> bool:
+        """Whether training adds `first_state.Marginal`, which is otherwise constant."""
+        return self.initial == "diffuse" and min(self.slots[0].inertia, self.slots[1].inertia) < 1
+
+    def _marginal(self, statistics: Statistics) -> first_state.Marginal | None:
+        if not statistics.get("first_values"):
+            return None
+        floors, n = self.values[FLOORS], self.system.n_states
+        noise = np.ones(self.system.n_features) if floors is None else floors[n:-n]
+        return first_state.Marginal(self.system, statistics["first_values"], noise, self.slots[0].inertia < 1)
+
+    @property
+    def _n_used(self) -> int:
+        return FLOORS if self.initial is None else FLOORS - len(FIRST_STATE)
 
     @property
     def fixed(self) -> tuple[str, ...]:
@@ -53,9 +81,8 @@ class LinearParameters(Trainable):
             floors = np.full(2 * n + self.system.n_features, least) if least else None
         named = {} if floors is None else dict(zip(COVARIANCES, np.split(floors, [n, -n]), strict=True))
         diagonal = settings["covariance_type"] == "diag"
-        return update.Constraints(
-            self.fixed, diagonal, settings["stable"], self.root.scope.inertia, named, absolute
-        )
+        stable = settings["stable"] or self.initial == "stationary"
+        return update.Constraints(self.fixed, diagonal, stable, self.root.scope.inertia, named, absolute)
 
     def _with(self, matrices: Matrices) -> Self:
         """The record with these values for the parameters that are not fixed, if they are valid."""
@@ -74,11 +101,13 @@ class LinearParameters(Trainable):
             {k: v for k, v in zip(NAMES, self.values, strict=False) if v is not None},
             self.root.settings,
         )
-        matrices = start.initial_parameters(_unlabelled(sample), settings["n_states"], given, rng)
+        matrices = start.initial_parameters(
+            _unlabelled(sample), settings["n_states"], given, rng, self.initial
+        )
         held = update.Constraints(
             tuple(given), settings["covariance_type"] == "diag", settings["stable"], 0, {}, False
         )
-        return self.filled(dict(enumerate(update.constrain(matrices, held))))
+        return self.filled(dict(enumerate(update.constrain(matrices, held)[: self._n_used])))
 
     def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
         new = super().started(source, rng).floored(source)
@@ -97,13 +126,36 @@ class LinearParameters(Trainable):
         return passes.score(self.system, _unlabelled(batch))
 
     def tracked(self, tensors: list[torch.Tensor], X: Any, batch: Batch) -> torch.Tensor:
-        return autograd.kalman_scores(self.system, batch, autograd.tracked_frames(X, batch), tensors[:FLOORS])
+        return autograd.kalman_scores(
+            self.system, batch, autograd.tracked_frames(X, batch), tensors[: self._n_used]
+        )
 
     def expect(self, batch: Batch, exact: bool = False) -> tuple[Float64Array, Statistics]:
-        return passes.expect(self.system, _unlabelled(batch))
+        if not self._is_marginal:
+            return passes.expect(self.system, _unlabelled(batch))
+        patterns, short = first_state.first_values(batch, self.system.n_states)
+        weights = np.ones(len(batch)) if batch.weights is None else batch.weights
+        used = replace(batch, weights=weights * ~short) if short.any() else batch
+        scores, statistics = passes.expect(self.system, _unlabelled(used))
+        statistics.update(first_values=patterns, left_out=float(weights[short] @ scores[short]))
+        return scores, statistics
+
+    def gradient(self, statistics: Statistics) -> dict[int, Float64Array]:
+        """Of the log-likelihood, by each slot's value, from an E-step's statistics."""
+        return dict(enumerate(gradient.derivatives(self.system, statistics)[: self._n_used]))
 
     def maximize(self, statistics: Statistics) -> tuple[Self, float]:
-        return self._with(update.update(self.system.parameters, statistics, self._constraints())), 0.0
+        old, constraints, added = self.system.parameters, self._constraints(), 0.0
+        term: first_state.Term | None = self._marginal(statistics)
+        if term is not None:
+            added = term(old)
+        elif self.initial == "stationary":
+            term = first_state.StationaryStart(self.system, statistics)
+        if term is None:
+            new = update.update(old, statistics, constraints)
+        else:
+            new = first_state.maximize(old, statistics, constraints, term)
+        return self._with(new), added - statistics.get("left_out", 0.0)
 
     def revise(self, anchor: Self, observed: Sequence[Statistics], rule: Rule) -> Self:
         return self.maximize(

@@ -6,6 +6,7 @@ import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.kalman.passes import product
+from thmm_ext.inference.kalman.stationary import radius
 from thmm_ext.inference.kalman.system import Matrices, eigh
 from thmm_ext.models.ldm.update import clipped
 from thmm_ext.training.sources import InMemory
@@ -55,7 +56,11 @@ def relative_floors(parameters: Matrices, channels: Channels) -> Float64Array:
 
 
 def initial_parameters(
-    sample: Batch, n_states: int, given: dict[str, Float64Array], rng: np.random.Generator
+    sample: Batch,
+    n_states: int,
+    given: dict[str, Float64Array],
+    rng: np.random.Generator,
+    initial: str | None,
 ) -> Matrices:
     """Guess the states, and regress on them for each parameter that is not `given`."""
     sample = InMemory(sample).sample(START_VALUES // (n_states + 2 * sample.n_features) + 1)
@@ -83,8 +88,12 @@ def initial_parameters(
         centred = before if "transition_offsets" in given else before - _mean(before, moves)
         # A mode that explodes by chance, in a state that the frames barely see, would soon swamp the rest.
         F = clipped(_regress(after, centred, moves)) if moves.any() else 0.5 * np.eye(n_states)
+        if initial == "stationary":
+            F *= (most := 1 - 1 / (sample.lengths.max() + 1)) / max(radius(F), most)
     errors = after - product(before, F.T)
     drift = np.zeros(n_states) if "transition_offsets" in given else _mean(errors, moves)
+    if initial == "stationary" and "transition_offsets" not in given:
+        drift = (np.eye(n_states) - F) @ _mean(states, weights)
     Q = _second_moment(errors - drift, moves) + np.diag(np.where(steps > 0, 0.05 * steps, 0.75 * size))
 
     first, share = states[sample.offsets[:-1]], weights[sample.offsets[:-1]]

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dpotrs
 
 from thmm_ext.emissions.families.normal.scatter import joint_moments
 from thmm_ext.inference.batch import Float64Array
+from thmm_ext.inference.kalman.stationary import radius
 from thmm_ext.inference.kalman.system import COVARIANCES, Matrices, eigh
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.parameters.update import Rule
@@ -25,6 +27,11 @@ class Constraints(NamedTuple):
     inertia: float
     floors: dict[str, Float64Array]  # the least variances of each covariance that has any
     absolute: bool  # whether the floors hold even for a covariance that starts below them
+
+    def allow(self, parameters: Matrices) -> bool:
+        """Whether F is as stable as it must be."""
+        learned = self.stable and "transition_matrices" not in self.fixed
+        return not learned or radius(parameters.transition_matrices) <= MAX_RADIUS
 
 
 def update(old: Matrices, statistics: Statistics, constraints: Constraints) -> Matrices:
@@ -46,6 +53,8 @@ def update(old: Matrices, statistics: Statistics, constraints: Constraints) -> M
         new[covariance] = _covariance(covariance, new[covariance], _residual(moments, change), constraints)
 
     moments, name = statistics["start"], "initial_state_covariance"
+    if not moments[0, 0] > 0:
+        return Matrices(**new)
     change = moments[1:, :1] / moments[0, 0] * ("initial_state_mean" not in constraints.fixed)
     new["initial_state_mean"] = origin + (1 - keep) * change[:, 0]
     new[name] = _covariance(name, new[name], _residual(moments, change), constraints)
@@ -84,8 +93,40 @@ def constrain(parameters: Matrices, constraints: Constraints) -> Matrices:
     return Matrices(**new)
 
 
-def radius(matrix: Float64Array) -> float:
-    return float(np.abs(np.linalg.eigvals(matrix)).max())
+class Equation:
+    """The expected log density of one equation's noise as a function of the parameters, less a constant."""
+
+    def __init__(self, old: Matrices, statistics: Statistics, part: str) -> None:
+        self._names = [f"{part}_{name}" for name in ("matrices", "offsets", "covariance")]
+        self._old, self._moments = old, statistics[part]
+        self._whitener = whitener(getattr(old, self._names[2]))
+
+    def __call__(self, new: Matrices) -> float:
+        matrix, offsets = (getattr(new, name) - getattr(self._old, name) for name in self._names[:2])
+        change = np.column_stack([matrix, offsets + matrix @ self._old.initial_state_mean])
+        return expected_log_density(self._moments, change, getattr(new, self._names[2]), self._whitener)
+
+
+def expected_log_density(
+    moments: Float64Array, change: Float64Array, covariance: Float64Array, basis: Float64Array
+) -> float:
+    """Of the noise less `change` times the regressors, in the directions of the columns of `basis`."""
+    if not (count := moments[change.shape[1] - 1, change.shape[1] - 1]) > 0 or not basis.size:
+        return 0.0
+    root, singular = dpotrf(basis.T @ covariance @ basis)
+    if singular:
+        return -np.inf
+    squares = dpotrs(root, basis.T @ _residual(moments, change) @ basis)[0].trace()
+    return float(-count * (np.log(root.diagonal()).sum() + squares / 2))
+
+
+def whitener(energy: Float64Array) -> Float64Array:
+    """(size, rank): W with W' E W = I, whatever the scale of each coordinate."""
+    scale = np.sqrt(np.maximum(energy.diagonal(), 0))
+    scale = 1 / np.where(scale > 0, scale, np.inf)
+    values, vectors = eigh(energy * scale * scale[:, None])
+    live = values > UNDETERMINED
+    return vectors[:, live] * scale[:, None] / np.sqrt(values[live])
 
 
 def clipped(matrix: Float64Array) -> Float64Array:
@@ -111,11 +152,7 @@ def _regress(moments: Float64Array, origin: Float64Array, matrix: bool, offsets:
 
 def _inverse(energy: Float64Array) -> Float64Array:
     """A generalised inverse that does not depend on the scale of each coordinate."""
-    scale = np.sqrt(np.maximum(energy.diagonal(), 0))
-    scale = 1 / np.where(scale > 0, scale, np.inf)
-    values, vectors = eigh(energy * scale * scale[:, None])
-    vectors *= scale[:, None]
-    return vectors / np.where(values > UNDETERMINED, values, np.inf) @ vectors.T
+    return (root := whitener(energy)) @ root.T
 
 
 def _residual(moments: Float64Array, change: Float64Array) -> Float64Array:
@@ -151,11 +188,7 @@ def _shaped(name: str, covariance: Float64Array, constraints: Constraints) -> Fl
 
 
 def _definite(matrix: Float64Array) -> bool:
-    try:
-        np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        return False
-    return True
+    return not dpotrf(matrix, lower=True)[1]
 
 
 def _in_units(covariance: Float64Array, variances: Float64Array) -> Float64Array:
