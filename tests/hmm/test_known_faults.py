@@ -258,7 +258,7 @@ def test_symbol_unseen_in_training(model):
         ([seq([1]), np.ones((2, 2))], "sequence 1 has 2 features"),
         (np.ones((2, 3, 2)), "sequence 0 has 2 features"),
         (np.ones((5, 1)), r"ambiguous.*\[X\].*X\[:, :, None\]"),
-        ([np.ones(5)], "sequence 0 has shape"),
+        ([np.ones((5, 1, 1, 1))], "sequence 0 has shape"),
         ([seq([1]), [["a"]]], "sequence 1 holds values of type"),
         ([seq([1]) * 1j], "real numbers"),
         (None, "must be an array or a list"),

@@ -173,6 +173,10 @@ class Adapter(Family):
             parameters.modules[node.settings["module"]].d = frames.values.shape[1]
         return {}
 
+    @classmethod
+    def most_symbols(cls, node: Node, feature: int, parameters: Parameters) -> float:
+        return np.inf
+
     def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
         super().__init__(nodes, names, parameters)
         kinds = [type(leaf).__name__ for leaf in self.leaves]

@@ -72,6 +72,11 @@ class Group:
             k: v for part in node.parts for k, v in part.kind.placeholders(part, frames, parameters).items()
         }
 
+    @classmethod
+    def most_symbols(cls, node: Node, feature: int, parameters: Parameters) -> float:
+        """How many symbols a feature may have: 0 if it must be a number, and inf if there is no limit yet."""
+        return min((part.kind.most_symbols(part, feature, parameters) for part in node.parts), default=0)
+
     # From nodes to a group
 
     @classmethod

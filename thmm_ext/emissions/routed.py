@@ -46,6 +46,10 @@ class Routed(Composite):
     def group_of(cls, node: Node, parameters: Parameters) -> tuple[type[Group], Hashable]:
         return cls, (later := node.parts[0]).kind.group_of(later, parameters)
 
+    @classmethod
+    def most_symbols(cls, node: Node, feature: int, parameters: Parameters) -> float:
+        return node.parts[0].kind.most_symbols(node.parts[0], feature, parameters)
+
     def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
         super().__init__(nodes, names, parameters)
         later = emission_set([node.parts[0] for node in nodes], names, parameters)

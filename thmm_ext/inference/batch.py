@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from thmm_ext.inference.columns import Columns
+from thmm_ext.inference.layout import FEATURE, Layout
+
 FloatArray: TypeAlias = NDArray[Any]  # float32 or float64, as the data is
 Float64Array: TypeAlias = NDArray[np.floating[Any]]  # NumPy's own stubs often lose the precision
 IndexArray: TypeAlias = NDArray[np.int64]
-PerFrame: TypeAlias = torch.Tensor | list[torch.Tensor]
+PerFrame: TypeAlias = Any  # a tensor, a Series or a DataFrame, or a list with one for each sequence
 
 CPU = torch.device("cpu")
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -42,8 +45,9 @@ class Batch:
     largest: float = 0.0  # no value has a greater magnitude
     stacked: bool = False  # whether the caller gave one 3-D array
     device: torch.device = CPU
-    columns: tuple[str, ...] | None = None  # the names that DataFrames gave
+    columns: Columns | None = None  # the names that tables gave, and the coding of their symbols
     numbers: IndexArray | None = None  # (sequences,): what errors call each, if not its position
+    layout: Layout | None = None
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -68,7 +72,9 @@ class Batch:
         return spans(np.zeros(len(self), np.int64), self.lengths)
 
     def name(self, sequence: int) -> str:
-        return f"sequence {sequence if self.numbers is None else self.numbers[sequence]}"
+        name = f"sequence {sequence if self.numbers is None else self.numbers[sequence]}"
+        keys = None if self.layout is None else self.layout.keys
+        return name if keys is None else f"{name} (group {keys.tolist()[sequence]!r})"
 
     def place(self, frame: int) -> str:
         """Where a packed frame lies, in the caller's terms."""
@@ -87,6 +93,7 @@ class Batch:
             priors=None if self.priors is None else self.priors[rows],
             before=None if self.before is None else self.before[sequences],
             numbers=np.asarray(sequences) if self.numbers is None else self.numbers[sequences],
+            layout=None,
         )
 
     def tensor(self, values: np.ndarray) -> torch.Tensor:
@@ -94,11 +101,38 @@ class Batch:
         tensor = torch.from_numpy(values)
         return tensor if self.device is CPU else tensor.to(self.device)
 
-    def unpack(self, values: np.ndarray) -> PerFrame:
-        """One value a packed frame, in the form that the caller gave the sequences."""
+    def unpack(self, values: np.ndarray, *axes: Any) -> PerFrame:
+        """One value a packed frame, in the form that the caller gave the sequences.
+
+        `axes` names the further axes for pandas, as in `Layout.labelled`; by default one runs over the states.
+        """
+        if (layout := self.layout) is not None:
+            if layout.flat:
+                values = values.squeeze(tuple(i for i, axis in enumerate(axes, 1) if axis == FEATURE))
+            if layout.indexes:
+                return layout.labelled(values, self.offsets, axes or ("state",))
+            if layout.single:
+                return self.tensor(values)
         if self.stacked:
             return self.tensor(values.reshape(len(self), -1, *values.shape[1:]))
         return [self.tensor(values[start:stop]) for start, stop in pairwise(self.offsets.tolist())]
+
+    def unpack_draws(self, values: np.ndarray) -> PerFrame:
+        """(frames, draws, ...) paths. A tensor has the draws before the frames, and pandas has them as columns."""
+        paths, axis = self.unpack(values, "draw", "state"), -values.ndim
+        if self.layout is not None and self.layout.indexes:
+            return paths
+        if isinstance(paths, list):
+            return [path.transpose(axis, axis + 1) for path in paths]
+        return paths.transpose(axis, axis + 1)
+
+    def following(self, steps: int) -> "Batch":
+        """A batch with no features, in which to unpack the `steps` frames after each sequence."""
+        offsets, layout = (
+            np.arange(len(self) + 1) * steps,
+            self.layout and self.layout.following(self.offsets, steps),
+        )
+        return Batch(np.empty((offsets[-1], 0)), offsets, stacked=True, device=self.device, layout=layout)
 
 
 def join(batches: list[Batch]) -> Batch:
@@ -116,5 +150,6 @@ def join(batches: list[Batch]) -> Batch:
         gaps=any(batch.gaps for batch in batches),
         largest=max(batch.largest for batch in batches),
         stacked=False,
+        layout=None,
         **{field: joined(field) for field in ("frames", "weights", "priors", "before", "numbers")},
     )

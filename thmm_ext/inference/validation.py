@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from thmm_ext.inference import tables
 from thmm_ext.inference.batch import CPU, Batch, Float64Array, offsets_of
+from thmm_ext.inference.columns import UNNAMED, Columns, positions, recoded
 from thmm_ext.inference.dispatch import kernel
+from thmm_ext.inference.layout import Layout
 from thmm_ext.inference.threads import parallel_map
 
 LARGEST = 1e150  # squares of larger values overflow
 LARGEST_FLOAT32 = 1e15
 SCAN_BLOCK = 1 << 19
+SINGLE, SERIES = Layout(single=True), Layout(single=True, flat=True)
 
 AMBIGUOUS = (
     "X has shape {shape}, which is ambiguous. For one sequence of {shape[0]} frames, pass [X] or X[None]. "
@@ -58,14 +62,17 @@ def as_batch(
     n_features: int | None = None,
     sample_weight: Any = None,
     priors: Any = None,
-    columns: tuple[str, ...] | None = None,
+    columns: Columns | None = None,
     first: int = 0,
 ) -> Batch:
-    """Check and pack `X`: an (n, T, d) array or tensor, or a list of (T_i, d) ones.
+    """Check and pack `X`: an (n, T, d) array or tensor, a list of sequences, a groupby, or one series or table.
 
-    DataFrames are read in the order of `columns`, or else of the first one. Errors count sequences from `first`.
+    Tables are read in the order and the coding of `columns`; with None, those are taken from the tables.
+    Errors count sequences from `first`.
     """
     batch = X if isinstance(X, Batch) else _scanned(_packed(X, n_features, columns, first))
+    if batch.columns is not None and columns is not None and batch.columns != columns:
+        batch = _conformed(batch, columns or tuple(map(str, batch.columns)))
     if n_features is not None and batch.n_features != n_features:
         raise ValueError(f"{batch.name(0)} has {batch.n_features} features, but the model has {n_features}.")
     if sample_weight is not None:
@@ -75,9 +82,27 @@ def as_batch(
     return batch
 
 
+def as_piece(frames: Any, n_features: int | None, columns: Columns | None) -> Batch:
+    """The next frames of a stream, as a batch that unpacks as one sequence."""
+    bare = n_features == 1 and np.ndim(frames) == 1
+    batch = as_batch(frames if bare else [frames], n_features, columns=columns or UNNAMED)
+    batch.layout = SINGLE if batch.layout is None else replace(batch.layout, single=True)
+    return batch
+
+
+def _conformed(batch: Batch, columns: Columns) -> Batch:
+    assert batch.columns is not None
+    frames = recoded(batch.frames, batch.columns, columns, batch.name(0), batch.place)
+    if (layout := batch.layout) is not None and layout.names:
+        layout = replace(layout, names=[layout.names[i] for i in positions(batch.columns, columns, "X")])
+    batch = replace(batch, columns=columns, layout=layout)
+    return batch if frames is batch.frames else _scanned(replace(batch, frames=frames))
+
+
 def as_log_densities(emissions: Any, n_states: int) -> Batch:
     """Log densities in the form of X, with a column for each state. They may be -inf."""
     batch = _packed(emissions, n_states, None, 0)
+    batch.columns = None
     batch.frames = batch.frames.astype(np.float64)
     if batch.n_features != n_states:
         raise ValueError(f"emissions has {batch.n_features} columns, but the model has {n_states} states.")
@@ -87,24 +112,17 @@ def as_log_densities(emissions: Any, n_states: int) -> Batch:
     return batch
 
 
-def _packed(X: Any, n_features: int | None, columns: tuple[str, ...] | None, first: int) -> Batch:
-    if hasattr(X, "ndim") and not (X.ndim == 1 and X.dtype == object):
-        if X.ndim == 2:
-            raise ValueError(AMBIGUOUS.format(shape=tuple(X.shape)))
-        if X.ndim != 3:
-            raise ValueError(
-                f"X has shape {tuple(X.shape)}, but must be (sequences, frames, features) or a list of "
-                "(frames, features) arrays. For one series of numbers, pass X.reshape(1, -1, 1)."
-            )
+def _packed(X: Any, n_features: int | None, columns: Columns | None, first: int) -> Batch:
+    if type(X) is list:
+        batch, empty = _pack_list(X, n_features, columns, first)
+    elif (ndim := getattr(X, "ndim", None)) == 3:
         array = _numbers(X, "X")
         n, length, width = array.shape
         offsets = np.arange(n + 1, dtype=np.int64) * length
         batch = Batch(array.reshape(n * length, width), offsets, stacked=True, device=_device(X))
         empty = 0 if length == 0 else None
-    elif isinstance(X, str | bytes | dict) or not hasattr(X, "__iter__"):
-        raise ValueError(f"X must be an array or a list of sequences, not {type(X).__name__}.")
     else:
-        batch, empty = _pack_list(X if type(X) is list else list(X), n_features, columns, first)
+        batch, empty = _pack_other(X, ndim, n_features, columns, first)
     if len(batch) == 0:
         raise ValueError("X holds no sequences.")
     if first:
@@ -114,14 +132,43 @@ def _packed(X: Any, n_features: int | None, columns: tuple[str, ...] | None, fir
     return batch
 
 
+def _pack_other(
+    X: Any, ndim: int | None, n_features: int | None, columns: Columns | None, first: int
+) -> tuple[Batch, int | None]:
+    """As `_pack_list`, for what is neither a list nor a 3-D array."""
+    if tables.is_groupby(X):
+        return tables.from_groups(X, columns), None
+    if tables.is_table(X):
+        return _with_empty(tables.from_tables([X], columns, first, single=True))
+    if hasattr(X, "columns"):  # another library's table
+        batch, empty = _pack_list([X], n_features, columns, first)
+        return replace(batch, layout=SINGLE), empty
+    if ndim == 1 and (isinstance(X, torch.Tensor) or not tables.holds_sequences(np.asarray(X))):
+        return _with_empty(_series(X, columns, first))
+    if ndim == 2:
+        raise ValueError(AMBIGUOUS.format(shape=tuple(X.shape)))
+    if ndim not in (None, 1):
+        raise ValueError(
+            f"X has shape {tuple(X.shape)}, but must be (sequences, frames, features), a list of "
+            "(frames, features) arrays, or one series."
+        )
+    if isinstance(X, str | bytes | dict) or not hasattr(X, "__iter__"):
+        raise ValueError(f"X must be an array or a list of sequences, not {type(X).__name__}.")
+    return _pack_list(list(X), n_features, columns, first)
+
+
 def _pack_list(
-    items: list[Any], n_features: int | None, columns: tuple[str, ...] | None, first: int
+    items: list[Any], n_features: int | None, columns: Columns | None, first: int
 ) -> tuple[Batch, int | None]:
     """The batch, and the position of a sequence with no frames if there is one."""
     if not items:
         return Batch(np.empty((0, 0)), offsets_of([])), None
-    device, names = _device(items[0]), None
+    if type(items[0]) is not np.ndarray and (items[0] is None or np.isscalar(items[0])):
+        return _with_empty(_series(items, columns, first))
+    device, names, layout = _device(items[0]), None, None
     if set(map(type, items)) != {np.ndarray}:
+        if all(map(tables.is_table, items)):
+            return _with_empty(tables.from_tables(items, columns, first))
         if any(hasattr(item, "columns") for item in items):
             items, names = _in_column_order(items, columns, first)
         items = [_numbers(item, f"sequence {i}") for i, item in enumerate(items, first)]
@@ -131,11 +178,39 @@ def _pack_list(
         frames = None
     if frames is None or frames.ndim != 2 or frames.dtype.kind not in "fiub":
         items = [_numbers(item, f"sequence {i}") for i, item in enumerate(items, first)]
+        if _are_series(items, n_features):
+            items, layout = [item[:, None] for item in items], Layout(flat=True)
         _check_shapes(items, n_features, first)
         frames = np.concatenate(items)
     lengths = list(map(len, items))
     offsets = np.array([0, lengths[0]], np.int64) if len(items) == 1 else offsets_of(lengths)
-    return Batch(frames, offsets, device=device, columns=names), lengths.index(0) if 0 in lengths else None
+    batch = Batch(frames, offsets, device=device, columns=names, layout=layout)
+    return batch, lengths.index(0) if 0 in lengths else None
+
+
+def _with_empty(batch: Batch) -> tuple[Batch, int | None]:
+    return batch, None if batch.lengths.all() else int(batch.lengths.argmin())
+
+
+def _series(values: Any, columns: Columns | None, first: int) -> Batch:
+    """A 1-D array or a flat list as one sequence of one feature."""
+    text = not isinstance(values, torch.Tensor) and np.asarray(values).dtype.kind in "OU"
+    if hasattr(values, "categories") or (text and any(isinstance(value, str) for value in values)):
+        import pandas as pd
+
+        return replace(tables.from_tables([pd.Series(values)], columns, first), layout=SERIES)
+    array = _numbers(values, "X")
+    return Batch(
+        array[:, None], offsets_of([len(array)]), stacked=True, device=_device(values), layout=SERIES
+    )
+
+
+def _are_series(items: list[np.ndarray], n_features: int | None) -> bool:
+    """Whether these are 1-D, and cannot as well be the frames of one sequence."""
+    if n_features not in (None, 1) or any(item.ndim != 1 for item in items):
+        return False
+    lengths = set(map(len, items))
+    return len(lengths) > 1 or (lengths != {1} and (n_features == 1 or len(items) == 1))
 
 
 def _check_shapes(items: list[np.ndarray], n_features: int | None, first: int) -> None:
@@ -153,19 +228,17 @@ def _check_shapes(items: list[np.ndarray], n_features: int | None, first: int) -
 
 
 def _in_column_order(
-    items: list[Any], columns: tuple[str, ...] | None, first: int
-) -> tuple[list[Any], tuple[str, ...] | None]:
+    items: list[Any], columns: Columns | None, first: int
+) -> tuple[list[Any], Columns | None]:
     ordered = []
     for i, item in enumerate(items, first):
         if hasattr(item, "columns"):
             names = tuple(map(str, item.columns))
             columns = columns or names
             if names != columns:
-                if sorted(names) != sorted(columns) or len(set(names)) < len(names):
-                    raise ValueError(f"sequence {i} has the columns {list(names)}, not {list(columns)}.")
-                item = item[[item.columns[names.index(name)] for name in columns]]
+                item = item[[item.columns[k] for k in positions(names, columns, f"sequence {i}")]]
         ordered.append(item)
-    return ordered, columns
+    return ordered, tuple(map(str, columns or ()))
 
 
 def _numbers(values: Any, name: str) -> np.ndarray:
@@ -203,6 +276,8 @@ def _scanned(batch: Batch) -> Batch:
 
 
 def _weights(sample_weight: Any, batch: Batch) -> Float64Array:
+    if tables.is_table(sample_weight):
+        sample_weight = tables.weights_by_group(sample_weight, batch)
     weights = _numbers(sample_weight, "sample_weight").astype(np.float64)
     if weights.shape not in ((len(batch),), (len(batch), 1)):
         raise ValueError(
@@ -218,6 +293,11 @@ def _weights(sample_weight: Any, batch: Batch) -> Float64Array:
 
 def _priors(priors: Any, batch: Batch) -> Float64Array:
     try:
+        listed = isinstance(priors, list | tuple) and len(priors) > 0
+        if tables.is_groupby(priors) or all(map(tables.is_table, priors if listed else [priors])):
+            priors = tables.priors_by_row(priors, batch)
+        elif batch.layout is not None and batch.layout.single and np.ndim(priors) == 2:
+            priors = [priors]
         given = _packed(priors, None, None, 0)
     except ValueError as error:
         raise ValueError(f"priors must have the form of X, with one column a state: {error}") from None

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from thmm_ext._extras import require
+from thmm_ext.inference import tables
 from thmm_ext.inference.batch import Batch, IndexArray, join, offsets_of
+from thmm_ext.inference.columns import Columns, merged
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_array, as_batch
 from thmm_ext.training.sources import SAMPLE_FRAMES, Result, Source
@@ -31,7 +33,7 @@ class OnWorkers(Source):
     """
 
     def __init__(
-        self, X: Any, sample_weight: Any = None, columns: tuple[str, ...] | None = None, client: Any = None
+        self, X: Any, sample_weight: Any = None, columns: Columns | None = None, client: Any = None
     ) -> None:
         self.client = client or _default_client()
         raw = self._kept(_partitions(X))
@@ -44,14 +46,18 @@ class OnWorkers(Source):
             raise ValueError(
                 f"sample_weight has shape {weights.shape}, but there are {firsts[-1]} sequences."
             )
-        _, width, names = described[used[0]]
+        width = described[used[0]][1]
+        self.columns = merged(names for _, _, names in described) if columns is None else columns
         own = {i: None if weights is None else weights[firsts[i] : firsts[i + 1]] for i in used}
-        pack = {i: partial(_pack, width, own[i], columns or names, firsts[i]) for i in used}
+        pack = {i: partial(_pack, width, own[i], self.columns, firsts[i]) for i in used}
         self.parts = self._kept([dask.delayed(pack[i])(raw[i]) for i in used])
         self.firsts = np.array([firsts[i] for i in used] + firsts[-1:])
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
+
+    def learn_columns(self) -> Columns | None:
+        return self.columns
 
     def take(self, sequences: Any) -> "OnWorkers":
         """The sequences with these numbers, such as those of one class, in their old order."""
@@ -151,12 +157,15 @@ def _partitions(X: Any) -> list[Any]:
     return list(X.rechunk({1: -1, 2: -1}).to_delayed().ravel())
 
 
-def _describe(part: Any) -> tuple[int, int | None, tuple[str, ...] | None]:
-    """How many sequences there are, and the first one's width and column names."""
+def _describe(part: Any) -> tuple[int, int | None, Columns | None]:
+    """How many sequences there are, the first one's width, and their columns."""
     first = part[0] if len(part) else None
     shape: Any = getattr(first, "shape", ())
     names = getattr(first, "columns", None)
-    return len(part), shape[1] if len(shape) == 2 else None, None if names is None else tuple(map(str, names))
+    columns: Columns | None = None if names is None else tuple(map(str, names))
+    if len(part) and all(map(tables.is_table, part)):
+        columns = merged(map(tables.columns_of, part))
+    return len(part), shape[1] if len(shape) == 2 else None, columns
 
 
 def _pack(width: int | None, weights: Any, columns: Any, first: int, part: Any) -> Batch:

@@ -74,6 +74,7 @@ KINDS = {
         "transition_offsets observation_offsets initial_state_mean initial_state_covariance",
         caches="_cache",
     ),
+    "symbol-column": Kind(".inference.columns:SymbolColumn", "name symbols"),
     "history": Kind(".training.em:History", "objective frames stop_reason"),
     "size-choice": Kind(".models.selection:Choice", "model size criteria"),
     "quantizer": Kind(

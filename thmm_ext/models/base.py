@@ -17,6 +17,7 @@ from thmm_ext.emissions.stock import Distribution
 from thmm_ext.inference import arguments
 from thmm_ext.inference.autograd import requires_grad
 from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.columns import UNNAMED, Columns, symbol_columns
 from thmm_ext.inference.statistics import Statistics, total
 from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
@@ -33,7 +34,8 @@ from thmm_ext.training.sources import InMemory, Source, as_source, sequences_or_
 class SequenceModel(Distribution):
     """A distribution over sequences.
 
-    `X` is an (n, T, d) array or tensor, or a list of (T_i, d) ones; NaN or a mask marks a missing value.
+    `X` is an (n, T, d) array or tensor, a list of (T_i, d) ones or of tables, a groupby, or one Series, DataFrame
+    or 1-D array. Results for each frame come back in the same form. NaN or a mask marks a missing value.
     `fit` and `log_probability` also take a re-iterable of such batches.
 
     Parameters
@@ -60,7 +62,7 @@ class SequenceModel(Distribution):
     GIVEN: ClassVar[dict[str, Callable[..., Any]]] = {}
 
     history: History | None
-    columns: tuple[str, ...] | None
+    columns: Columns | None
     _origins: origins.Origins
     _factory: (
         tuple[str, dict[str, Any]] | None
@@ -148,7 +150,7 @@ class SequenceModel(Distribution):
     def _inputs(self, X: Any, priors: Any = None, reader: Reader | None = None) -> tuple[Any, Batch]:
         """The record, and `X` checked against it. A model in the wrong container is told so first."""
         reader = reader or self._current()
-        batch = as_batch(X, reader.parameters.n_features, priors=priors, columns=self.columns)
+        batch = as_batch(X, reader.parameters.n_features, priors=priors, columns=self.columns or UNNAMED)
         return self._require(reader), batch
 
     def _generator(self, random_state: Any = None) -> np.random.Generator:
@@ -159,6 +161,11 @@ class SequenceModel(Distribution):
     @property
     def dtype(self) -> torch.dtype:
         return torch.float64
+
+    @property
+    def symbols(self) -> dict[str, tuple[Any, ...]]:
+        """The symbols of each text or categorical column that `fit` saw, in the order of their codes."""
+        return dict(symbol_columns(self.columns).values())
 
     @property
     def n_parameters(self) -> int:
@@ -172,7 +179,7 @@ class SequenceModel(Distribution):
 
     def log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
         """The log-likelihood of each sequence, (sequences,) in float64. It is differentiable unless `X` is a source."""
-        if isinstance(X := sequences_or_source(X, None, priors, self.columns), Source):
+        if isinstance(X := sequences_or_source(X, None, priors, self.columns or UNNAMED), Source):
             return torch.from_numpy(np.concatenate(list(X.map(partial(_checked_score, self._record())))))
         parameters, batch = self._inputs(X, priors, reader := self._current())
         scores = parameters.score(batch)  # this also checks the parameters, and the frames against them
@@ -194,7 +201,7 @@ class SequenceModel(Distribution):
 
     def bic(self, X: Any) -> float:
         """The Bayesian information criterion on `X`, counting each frame as an observation; lower is better."""
-        source = as_source(X, self.d, columns=self.columns)
+        source = as_source(X, self.d, columns=self.columns or UNNAMED)
         frames = sum(source.map(_count_frames))
         return self.n_parameters * math.log(frames) - 2 * self.score(source)
 
@@ -227,8 +234,10 @@ class SequenceModel(Distribution):
 
     def _summarize(self, X: Any, sample_weight: Any, priors: Any, *options: Any) -> torch.Tensor:
         parameters = (reader := self._current()).parameters
-        batch = as_batch(X, parameters.n_features, sample_weight, priors, self.columns)
-        if fresh := reader is not self.__dict__.get("_cache"):
+        fresh = reader is not self.__dict__.get("_cache")
+        columns = self.columns or (None if fresh else UNNAMED)
+        batch = as_batch(X, parameters.n_features, sample_weight, priors, columns)
+        if fresh:
             parameters = parameters.started(InMemory(batch), self._generator())
         held = self._held(parameters)
         scores, statistics = parameters.scored(batch, *options)
@@ -283,7 +292,8 @@ class SequenceModel(Distribution):
             raise ValueError("relevance must be above 0. To leave the background behind, fit a copy of it.")
         rule = MaximumAPosteriori(relevance, 0.0 if "means" in held else relevance)
         model, reader, anchor = self._working_copy(held)
-        source, parameters = as_source(X, anchor.n_features, sample_weight, None, self.columns), anchor
+        source = as_source(X, anchor.n_features, sample_weight, None, self.columns or UNNAMED)
+        parameters = anchor
         for _ in range(arguments.count("iterations", iterations)):
             stop_if_interrupted()
             statistics = total(source.map(partial(parameters.statistics, exact=True)))
@@ -342,9 +352,7 @@ class SequenceModel(Distribution):
 
 
 def _checked_score(parameters: Trainable, batch: Batch) -> Float64Array:
-    if None not in (batch.columns, parameters.columns) and batch.columns != parameters.columns:
-        raise ValueError(f"{batch.name(0)} has the columns {batch.columns}, not {parameters.columns}.")
-    return parameters.score(as_batch(batch, parameters.n_features))
+    return parameters.score(as_batch(batch, parameters.n_features, columns=parameters.columns or UNNAMED))
 
 
 def _count_frames(batch: Batch) -> int:

@@ -58,7 +58,15 @@ def untrained(model: Any) -> Any:
         (reader := twin._read()).write(origins.untrained(twin._origins, reader))
         twin._origins, twin.d = {}, None
         twin._show_defaults()
+    if model.symbols and _keeps_symbols(twin._read().parameters):
+        vars(twin)["columns"] = model.columns
     return twin
+
+
+def _keeps_symbols(record: Any) -> bool:
+    """Whether it has a table of symbols, which means nothing under another coding."""
+    leaves = (node for node in record.root.walk() if not node.parts)
+    return any(node.kind.most_symbols(node, 0, record) and not record.lacks(node) for node in leaves)
 
 
 def arguments_of(model: Any) -> dict[str, Any]:
@@ -110,7 +118,7 @@ def change(model: Any, params: dict[str, Any]) -> None:
         _pass_on(params, rebuilt.distributions, fresh.distributions)
         rebuilt._modules["distributions"] = fresh.distributions
     rebuilt._parameters["_device"] = fresh._device
-    state = rebuilt.to(model.device).__getstate__() | {"name": model.name}
+    state = rebuilt.to(model.device).__getstate__() | {"name": model.name, "columns": fresh.columns}
     for group in (
         "_parameters",
         "_buffers",

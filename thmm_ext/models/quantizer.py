@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from thmm_ext.emissions.frames import placeholder_moments
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import FLOAT64
+from thmm_ext.inference.columns import UNNAMED
 from thmm_ext.inference.densities import DiagonalBank
 from thmm_ext.inference.threads import parallel_map
 from thmm_ext.inference.validation import as_batch
@@ -51,7 +52,7 @@ class Quantizer(TransformerMixin, BaseEstimator):
     def transform(self, X: Any) -> Any:
         """Arrays of symbols in the form of X: integers, or floats if a frame is missing."""
         check_is_fitted(self)
-        batch = as_batch(X, len(self.scale_), columns=self.columns_)
+        batch = as_batch(X, len(self.scale_), columns=self.columns_ or UNNAMED)
         variances = np.broadcast_to(self.scale_**2, self.centres_.shape)
         bank = DiagonalBank(self.centres_, variances, FLOAT64, normalized=False)
 
@@ -62,4 +63,6 @@ class Quantizer(TransformerMixin, BaseEstimator):
         symbols = np.concatenate(parallel_map(nearest, range(0, len(batch.frames), CHUNK)))[:, None]
         if batch.gaps and (missing := np.isnan(batch.frames).all(axis=1, keepdims=True)).any():
             symbols = np.where(missing, np.nan, symbols)
+        if (layout := batch.layout) is not None and (layout.single or layout.rows is not None):
+            return batch.unpack(symbols[:, 0]).rename("symbol") if layout.indexes else symbols[:, 0]
         return symbols.reshape(len(batch), -1, 1) if batch.stacked else np.split(symbols, batch.offsets[1:-1])

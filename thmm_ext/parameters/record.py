@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from thmm_ext.inference.columns import Columns
 from thmm_ext.parameters.domains import Domain
 from thmm_ext.parameters.modules import copied
 from thmm_ext.parameters.probabilities import check_sums
@@ -68,7 +69,7 @@ class Parameters:
     values: tuple[Any, ...]  # float64 arrays, or None where the model has no value yet
     modules: tuple[Any, ...] = ()  # emissions that keep their own state; only copies of them are trained
     n_features: int | None = None
-    columns: tuple[str, ...] | None = None
+    columns: Columns | None = None
     conflict: str | None = None  # a tie that EM cannot honour
     _derived: dict[Any, Any] = field(default_factory=dict)
     _prototypes: dict[Any, Any] = field(default_factory=dict)  # shared by records that differ only in values

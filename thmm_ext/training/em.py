@@ -13,13 +13,14 @@ from thmm_ext._progress import QUIET_SECONDS, Step
 from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.columns import SymbolColumn, called, symbol_columns
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.threads import in_parallel, stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.parameters.modules import copied
 from thmm_ext.parameters.record import Parameters
 from thmm_ext.parameters.update import Rule
-from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Source, unweighted
+from thmm_ext.training.sources import SAMPLE_FRAMES, Source, unweighted
 
 
 @dataclass
@@ -93,11 +94,20 @@ class Trainable(Parameters):
 
     def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
         """The record that EM begins with."""
+        columns = self.columns or source.learn_columns()
+        for feature, column in symbol_columns(columns).items():
+            self.check_symbols(feature, column)
         if not self.ready:
             new, rng.bit_generator.state = source.on_sample(partial(self._start_from, rng), frames)
             return new
-        named = self.columns is None and isinstance(source, InMemory) and source.batch.columns
-        return (self.replace(columns=named) if named else self).completed()
+        return (self if columns == self.columns else self.replace(columns=columns)).completed()
+
+    def check_symbols(self, feature: int, column: SymbolColumn) -> None:
+        """Raise an error unless this feature can be such symbols."""
+        raise ValueError(
+            f"X has text or categories in {called(column)}, where this model takes numbers. Leave it out, group "
+            "by it, convert it with astype(float), or model it with a Categorical."
+        )
 
     def _start_from(self, rng: np.random.Generator, sample: Batch) -> tuple[Self, Any]:
         """With the generator's state, since this may run in another process."""

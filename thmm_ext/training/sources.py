@@ -1,5 +1,6 @@
 """What the EM loop runs over: one batch in memory, or many that are read as they are needed."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -12,7 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from thmm_ext.inference import tables
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, join
+from thmm_ext.inference.columns import Columns, merged, symbol_columns
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch
 
@@ -30,6 +33,10 @@ class Source(ABC):
     @abstractmethod
     def map(self, function: Callable[[Batch], Result]) -> Iterable[Result]:
         """`function` of each batch, in order. It may be pickled and run on another machine."""
+
+    def learn_columns(self) -> Columns | None:
+        """The names of the columns, with a coding for the symbols of every batch."""
+        return next(iter(self.map(_columns)))
 
     def sample(self, frames: int = SAMPLE_FRAMES) -> Batch:
         """Sequences of about `frames` frames in all to start from: the same however the source is split."""
@@ -81,7 +88,14 @@ def largest_values(source: Source) -> Float64Array:
 
 
 def _largest(batch: Batch) -> Float64Array:
-    return np.fmax.reduce(batch.frames, axis=0, initial=0).astype(np.float64)
+    largest = np.fmax.reduce(batch.frames, axis=0, initial=0).astype(np.float64)
+    for i, column in symbol_columns(batch.columns).items():  # a category may be listed, but not occur
+        largest[i] = max(len(column.symbols) - 1, 0)
+    return largest
+
+
+def _columns(batch: Batch) -> Columns | None:
+    return batch.columns
 
 
 def _usable_lengths(batch: Batch) -> IndexArray:
@@ -121,12 +135,19 @@ class Batches(Source):
         self.batches, self.columns, self._begun = batches, columns, begun
         self._count: int | None = None
 
+    def learn_columns(self) -> Columns | None:
+        if self.columns is None and (first := list(islice(rest := self._begun or iter(self.batches), 1))):
+            self._begun, self.columns = chain(first, rest), as_batch(_opened(first[0])[0]).columns
+            if symbol_columns(self.columns):
+                self.columns = merged([self.columns, *(as_batch(_opened(item)[0]).columns for item in rest)])
+                self._begun = None
+        return self.columns
+
     def map(self, function: Callable[[Batch], Result]) -> Iterator[Result]:
         first, n_features, columns = 0, None, self.columns
         items, self._begun = self._begun or self.batches, None
         for item in items:
-            item = item[0] if _is_wrapped(item) else item
-            X, weights = item if _is_weighted(item) else (item, None)
+            X, weights = _opened(item)
             if isinstance(self.batches, DataLoader) and _may_be_labels(weights):
                 raise ValueError(
                     "The loader gives whole numbers beside its sequences, which may be labels. A model takes "
@@ -134,7 +155,7 @@ class Batches(Source):
                 )
             batch = as_batch(X, n_features, weights, columns=columns, first=first)
             batch = replace(batch, numbers=np.arange(first, first + len(batch)))
-            first, n_features, columns = first + len(batch), batch.n_features, batch.columns
+            first, n_features, columns = first + len(batch), batch.n_features, batch.columns or columns
             yield function(batch)
         if self._count not in (None, first):
             raise ValueError(
@@ -146,13 +167,25 @@ class Batches(Source):
         self._count = first
 
 
+def _opened(item: Any) -> tuple[Any, Any]:
+    """A batch's sequences, and its weights or None."""
+    item = item[0] if _is_wrapped(item) else item
+    return item if _is_weighted(item) else (item, None)
+
+
 def _is_batch(item: Any) -> bool:
     """Whether this holds several sequences. A nested list of numbers is one sequence."""
     if isinstance(item, list | tuple):
         return len(item) > 0 and (
-            getattr(item[0], "ndim", None) == 2 or _is_weighted(item) or _is_wrapped(item)
+            getattr(item[0], "ndim", None) == 2
+            or tables.is_table(item[0])
+            or _is_weighted(item)
+            or _is_wrapped(item)
         )
-    return isinstance(item, Batch) or getattr(item, "ndim", None) == 3
+    ndim = getattr(item, "ndim", None)
+    return ndim == 3 or (
+        type(item) is not np.ndarray and (isinstance(item, Batch) or tables.is_groupby(item))
+    )
 
 
 def _is_wrapped(item: Any) -> bool:
@@ -181,7 +214,9 @@ def sequences_or_source(X: Any, sample_weight: Any = None, priors: Any = None, c
             X if sample_weight is priors is None else _with_extras(X, sample_weight, priors, columns), columns
         )
         sample_weight = priors = None
-    elif hasattr(X, "__iter__") and not (hasattr(X, "ndim") or isinstance(X, str | bytes | dict)):
+    elif hasattr(X, "__iter__") and not (
+        hasattr(X, "ndim") or hasattr(X, "columns") or isinstance(X, str | bytes | dict)
+    ):
         first = list(islice(rest := iter(X), 1))
         if not (first and _is_batch(first[0])):
             return [*first, *rest]
@@ -203,7 +238,6 @@ def _with_extras(batches: Any, sample_weight: Any, priors: Any, columns: Any) ->
         )
     packed: list[Batch] = []
     for X, *own in zip(batches, *extras, strict=True):
-        columns = packed[0].columns if packed else columns
         packed.append(as_batch(X, None, own[0], own[1], columns, sum(map(len, packed))))
     return packed
 
@@ -213,8 +247,11 @@ def as_source(
     n_features: int | None = None,
     sample_weight: Any = None,
     priors: Any = None,
-    columns: tuple[str, ...] | None = None,
+    columns: Columns | None = None,
 ) -> Source:
     """Sequences, or a re-iterable of batches of them, as a source."""
     X = sequences_or_source(X, sample_weight, priors, columns)
+    if type(X) is InMemory and columns is not None:  # it may have been read for another model
+        X = copy.copy(X)
+        X.batch = as_batch(X.batch, columns=columns)
     return X if isinstance(X, Source) else InMemory(as_batch(X, n_features, sample_weight, priors, columns))

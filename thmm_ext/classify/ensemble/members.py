@@ -13,6 +13,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from thmm_ext._labels import encode, read_labels, reusable
 from thmm_ext.classify.sequence.classifier import SequenceClassifier
+from thmm_ext.inference import tables
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.validation import as_array, as_batch
 from thmm_ext.parameters.probabilities import log
@@ -27,6 +28,9 @@ class Samples:
     def __init__(self, X: Any, sample_weight: Any = None) -> None:
         if isinstance(X, str | bytes | dict) or not (hasattr(X, "__iter__") or isinstance(X, Batch)):
             raise ValueError(f"X must be an array or a list of sequences, not {type(X).__name__}.")
+        if tables.is_groupby(X):
+            X = as_batch(X, sample_weight=reusable(sample_weight))
+            sample_weight = X.weights
         self.X = X = X if hasattr(X, "shape") or isinstance(X, Batch) else list(X)
         shape: Any = getattr(X, "shape", ())
         if isinstance(X, Batch):

@@ -8,6 +8,7 @@ import numpy as np
 from thmm_ext.classify.errors import naming
 from thmm_ext.decode.segments import Segments
 from thmm_ext.inference.batch import Batch, IndexArray, offsets_of
+from thmm_ext.inference.columns import Columns
 from thmm_ext.inference.validation import LARGEST, as_array, as_batch
 
 
@@ -19,7 +20,7 @@ def listed(X: Any) -> list[Any]:
 
 
 def as_utterances(
-    X: Any, n_features: int | None = None, columns: tuple[str, ...] | None = None
+    X: Any, n_features: int | None = None, columns: Columns | None = None
 ) -> tuple[Batch, list[Any]]:
     """Whole utterances, and for each its (segments, 2) bounds or None.
 
@@ -67,7 +68,7 @@ def _is_frames(utterance: Any) -> bool:
     return isinstance(utterance, list | tuple) and len(utterance) > 0 and np.ndim(utterance[0]) == 1
 
 
-def _packed_segments(segments: Any, n_features: int | None, columns: tuple[str, ...] | None) -> Batch:
+def _packed_segments(segments: Any, n_features: int | None, columns: Columns | None) -> Batch:
     """`as_batch`, with the usual faults reported as those of segments."""
     try:
         return as_batch(segments, n_features, columns=columns)

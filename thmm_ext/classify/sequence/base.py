@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from thmm_ext._labels import classes_of, encode, read_labels, reusable
 from thmm_ext.classify.sequence.data import aligned, checked_source, concatenated
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
+from thmm_ext.inference.columns import UNNAMED
 from thmm_ext.inference.validation import as_batch
 
 
@@ -50,12 +51,15 @@ class ScoringClassifier(ClassifierMixin, BaseEstimator):
 
     def _packed(self, X: Any, sample_weight: Any = None) -> Batch:
         check_is_fitted(self)
-        return aligned(as_batch(X, self.n_features_in_, reusable(sample_weight)), None, self.columns_)
+        batch = as_batch(X, self.n_features_in_, reusable(sample_weight), columns=self.columns_ or UNNAMED)
+        return aligned(batch, None, self.columns_)
 
     def _map(self, function: Callable[[Batch], Any], X: Any) -> Any:
         """`function` of sequences, or of each batch of a source with the results joined."""
         check_is_fitted(self)
-        return concatenated(list(checked_source(X, self.n_features_in_, self.columns_).map(function)))
+        return concatenated(
+            list(checked_source(X, self.n_features_in_, self.columns_ or UNNAMED).map(function))
+        )
 
     def _set_classes(self, classes: np.ndarray, counts: Any) -> None:
         self.classes_, self.class_count_ = classes, np.asarray(counts, np.float64)

@@ -19,6 +19,7 @@ from thmm_ext.classify.sequence.per_class import Scored
 from thmm_ext.classify.sequence.verification import TrialScores, Verifier, feature_ranges
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.columns import Columns
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.base import SequenceModel
 from thmm_ext.parameters.probabilities import log
@@ -223,7 +224,7 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         return trials.ratios
 
 
-def _columns_of(background: Any) -> tuple[str, ...] | None:
+def _columns_of(background: Any) -> Columns | None:
     return background.columns if isinstance(background, SequenceModel) else None
 
 

@@ -11,6 +11,7 @@ from thmm_ext._labels import classes_of, fit_encoding, read_labels
 from thmm_ext.classify.errors import naming
 from thmm_ext.emissions.frames import placeholder_moments
 from thmm_ext.inference.batch import CPU, Batch, Float64Array, IndexArray, offsets_of
+from thmm_ext.inference.columns import Columns, merged
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Result, Source, as_source
 
@@ -24,7 +25,7 @@ class ClassData:
     counts: Float64Array  # (classes,): the sum of each one's weights
     frames: IndexArray  # (classes,)
     n_features: int
-    columns: tuple[str, ...] | None
+    columns: Columns | None
     names: list[Any]  # the labels, if errors are to name them
 
     def __len__(self) -> int:
@@ -84,14 +85,18 @@ def from_sources(given: Mapping[Any, Any], columns: Any) -> ClassData:
     names = classes_of(by_label).tolist()
     sources: list[Source] = []
     sizes, n_features = [], None
+    opened, each = [], []
     for name in names:
         with naming(f"class {name!r}"):
-            source = as_source(by_label[name], n_features, columns=columns)
+            opened.append(as_source(by_label[name], columns=columns))
+            each.append(opened[-1].learn_columns())
+    columns = columns or merged(each)
+    for name, source in zip(names, opened, strict=True):
+        with naming(f"class {name!r}"):
             found = list(source.map(partial(_describe, n_features, columns)))
             sizes.append(np.sum([size for size, _, _ in found], axis=0))
             present(sizes[-1][1], 1)  # the class's total weight
         n_features, own = found[0][1:]
-        columns = columns or own
         sources.append(source if own in (None, columns) else _Aligned(source, n_features, columns))
     assert n_features is not None
     sequences, counts, frames = np.transpose(sizes)
@@ -99,24 +104,23 @@ def from_sources(given: Mapping[Any, Any], columns: Any) -> ClassData:
     return ClassData(sources.__getitem__, pooled, counts, frames.astype(np.int64), n_features, columns, names)
 
 
-def aligned(batch: Batch, n_features: int | None, columns: tuple[str, ...] | None) -> Batch:
-    """A checked batch with its named columns in the given order."""
-    if columns is not None and batch.columns not in (None, columns):
-        assert batch.columns is not None
-        if sorted(batch.columns) != sorted(columns) or len(set(columns)) < len(columns):
-            raise ValueError(f"{batch.name(0)} has the columns {list(batch.columns)}, not {list(columns)}.")
-        batch = replace(batch, frames=batch.frames.take([*map(batch.columns.index, columns)], axis=1))
-    return replace(as_batch(batch, n_features), columns=columns or batch.columns)
+def aligned(batch: Batch, n_features: int | None, columns: Columns | None) -> Batch:
+    """A checked batch with its named columns in the given order and coding."""
+    batch = as_batch(batch, n_features, columns=columns)
+    return replace(batch, columns=columns or batch.columns)
 
 
 @dataclass
 class _Aligned(Source):
     source: Source
     n_features: int | None
-    columns: tuple[str, ...] | None
+    columns: Columns | None
 
     def map(self, function: Callable[[Batch], Result]) -> Any:
         return self.source.map(partial(_on_aligned, function, self.n_features, self.columns))
+
+    def learn_columns(self) -> Columns | None:
+        return self.columns or self.source.learn_columns()
 
     def sample(self, frames: int = SAMPLE_FRAMES) -> Batch:
         return aligned(self.source.sample(frames), self.n_features, self.columns)

@@ -10,7 +10,7 @@ from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.in_torch import LEAST, ExponentialFamily
 from thmm_ext.inference.batch import Float64Array, FloatArray
 from thmm_ext.parameters.domains import UNIT
-from thmm_ext.parameters.record import Node
+from thmm_ext.parameters.record import Node, Parameters
 from thmm_ext.parameters.update import Update
 
 
@@ -27,6 +27,10 @@ class Bernoullis(ExponentialFamily):
     @classmethod
     def guess(cls, node: Node, frames: Frames) -> dict[str, Any]:
         return {"probs": np.clip(frames.moments()[0], LEAST, 1 - LEAST)}
+
+    @classmethod
+    def most_symbols(cls, node: Node, feature: int, parameters: Parameters) -> float:
+        return 2
 
     def sufficient(self, X: torch.Tensor) -> list[torch.Tensor]:
         return [torch.ones_like(X), X, 1 - X]  # with the last, a probability of 1 needs no inf - inf

@@ -44,6 +44,11 @@ class ByFeature(Composite):
         )
         return {slot: value for values in each for slot, value in values.items()}
 
+    @classmethod
+    def most_symbols(cls, node: Node, feature: int, parameters: Parameters) -> float:
+        parts = node.parts[feature : feature + 1]
+        return parts[0].kind.most_symbols(parts[0], 0, parameters) if parts else 0
+
     def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
         super().__init__(nodes, names, parameters)
         self.groups = {

@@ -159,8 +159,9 @@ class LinearDynamicModel(SequenceModel):
     def sample_paths(self, X: Any, n: int = 1, random_state: Any = None) -> PerFrame:
         """For each sequence, `n` draws of its states from their posterior, as (n, T, n_states)."""
         (parameters, batch), n = self._inputs(X), arguments.count("n", n)
-        paths = batch.unpack(passes.sample_paths(parameters.system, batch, n, self._generator(random_state)))
-        return [path.transpose(0, 1) for path in paths] if isinstance(paths, list) else paths.transpose(1, 2)
+        return batch.unpack_draws(
+            passes.sample_paths(parameters.system, batch, n, self._generator(random_state))
+        )
 
     def summarize(self, X: Any, sample_weight: Any = None, priors: Any = None) -> torch.Tensor:
         scores = super().summarize(batch := as_batch(X, self.d, sample_weight, priors, self.columns))
@@ -216,4 +217,6 @@ class LinearDynamicModel(SequenceModel):
     def _estimate(self, X: Any, smooth: bool, with_covariances: bool) -> Moments:
         parameters, batch = self._inputs(X)
         _, means, covariances = passes.estimate(parameters.system, batch, smooth, with_covariances)
-        return Moments(batch.unpack(means), None if covariances is None else batch.unpack(covariances))
+        return Moments(
+            batch.unpack(means), None if covariances is None else batch.unpack(covariances, "state", "state")
+        )

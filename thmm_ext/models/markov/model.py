@@ -236,7 +236,7 @@ class MarkovModel(SequenceModel):
         places = np.arange(len(network.states)) - network.firsts[network.states]
         joint = np.zeros((len(occupancy), len(network.firsts), places.max() + 1), occupancy.dtype)
         joint[:, network.states, places] = occupancy
-        return batch.unpack(joint)
+        return batch.unpack(joint, "state", "component")
 
     def predict_log_proba(self, X: Any, priors: Any = None) -> PerFrame:
         """The logs of `predict_proba`, in float64."""
@@ -252,7 +252,8 @@ class MarkovModel(SequenceModel):
         """The states on the best joint path over states and components with memory, (T,). With `components`,
         the best path over all components, as (T, 2) pairs of a state and its component."""
         network, batch = self._decoding(X, priors, components)
-        return batch.unpack(_named(network, estimators.best_paths(network, batch).substates, components))
+        path = _named(network, estimators.best_paths(network, batch).substates, components)
+        return batch.unpack(path, (None, ["state", "component"]))
 
     def sample_paths(self, X: Any, n: int = 1, random_state: Any = None, priors: Any = None) -> PerFrame:
         """State paths drawn from each sequence's posterior: (n, T) for each sequence."""
@@ -261,8 +262,7 @@ class MarkovModel(SequenceModel):
         draws, rng = arguments.count("n", n), self._generator(random_state)
         scores, substates = recursions.sample_paths(network.chain, densities, batch.offsets, draws, rng)
         network.require_possible(scores, batch)
-        paths = batch.unpack(np.ascontiguousarray(network.states[substates].T))
-        return paths.transpose(1, 2) if isinstance(paths, torch.Tensor) else [path.T for path in paths]
+        return batch.unpack_draws(np.ascontiguousarray(network.states[substates].T))
 
     def forecast(self, X: Any, steps: int = 1, *, draws: int = 10_000, random_state: Any = None) -> Forecast:
         """The means (sequences, steps, d) and covariances of the frames that follow each sequence, given that

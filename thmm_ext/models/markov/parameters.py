@@ -12,6 +12,7 @@ from thmm_ext.emissions.emission_set import Mixtures
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference import autograd
 from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.columns import SymbolColumn, called
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.updates import STARVED
@@ -88,6 +89,7 @@ class MarkovParameters(Trainable):
             raise ValueError(
                 "This TemporalHMM has no states. Give it distributions, or call add_distributions."
             )
+        source.learn_columns()  # before their symbols are counted
         if isinstance(source, InMemory) and self.root.has("bounded"):
             frames = len(source.batch.frames)
         unsized = any(
@@ -96,6 +98,16 @@ class MarkovParameters(Trainable):
         return Trainable.started(
             self.replace(largest=largest_values(source)) if unsized else self, source, rng, frames
         )
+
+    def check_symbols(self, feature: int, column: SymbolColumn) -> None:
+        most = min(part.kind.most_symbols(part, feature, self) for part in self.root.parts)
+        if not most:
+            super().check_symbols(feature, column)
+        if len(column.symbols) > most:
+            raise ValueError(
+                f"X has {len(column.symbols)} symbols in {called(column)}, but the model has only {most:g}. Give "
+                "it more, or drop any that do not occur with cat.remove_unused_categories()."
+            )
 
     def score(self, batch: Batch) -> Float64Array:
         network = self.network(self._variant(batch.priors is not None))

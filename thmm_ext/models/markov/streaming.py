@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-import torch
 
-from thmm_ext.inference.batch import FLOAT64
+from thmm_ext.inference.batch import FLOAT64, PerFrame
 from thmm_ext.inference.hmm.recursions import Filter
-from thmm_ext.inference.validation import as_batch
+from thmm_ext.inference.validation import as_piece
 from thmm_ext.models.markov.parameters import MarkovParameters
 
 
@@ -20,9 +19,9 @@ class Stream:
         self._filter = Filter(self._network.chain)
         self._before: Any = None
 
-    def update(self, frames: Any) -> torch.Tensor:
+    def update(self, frames: Any) -> PerFrame:
         """Take the next (T, d) frames, and return each one's state probabilities given those so far."""
-        batch = as_batch([frames], self._n_features, columns=self._columns)
+        batch = as_piece(frames, self._n_features, self._columns)
         batch.before = self._before
         logs, after = self._filter.advance(self._network.densities(batch, FLOAT64), len(batch.frames))
         if not after.scale > -np.inf or not (top := logs.max(axis=1, keepdims=True)).min() > -np.inf:
@@ -36,7 +35,7 @@ class Stream:
             self._before = joined[:, : self._order]
         self._filter, self._columns = after, batch.columns or self._columns
         weights = self._network.by_state(np.exp(logs - top))
-        return batch.tensor(weights / weights.sum(axis=1, keepdims=True))
+        return batch.unpack(weights / weights.sum(axis=1, keepdims=True))
 
     @property
     def log_probability(self) -> float:

@@ -28,6 +28,14 @@ class Categoricals(Tables):
     probs: Float64Array  # (columns, features, symbols)
 
     @classmethod
+    def settle(cls, module: Any, node: Node, parameters: Parameters) -> None:
+        if (
+            module.n_keys is None and module.probs is not None
+        ):  # a clone keeps frozen probs, and so their size
+            module.n_keys = module.probs.shape[1]
+        super().settle(module, node, parameters)
+
+    @classmethod
     def even(cls, node: Node, n: int, d: int) -> dict[str, Any]:
         return {"probs": np.full((d, n), 1 / n)}
 

@@ -86,6 +86,11 @@ class Tables(Family):
         return {node.slots[name]: value for name, value in guesses.items()}
 
     @classmethod
+    def most_symbols(cls, node: Node, feature: int, parameters: Parameters) -> float:
+        table, alphabet = (parameters.value(node, name) for name in (next(iter(cls.PARAMETERS)), "alphabet"))
+        return table.shape[-1] if table is not None else np.inf if alphabet is None else float(alphabet)
+
+    @classmethod
     def even(cls, node: Node, n: int, d: int) -> dict[str, Any]:
         """Parameters under which n symbols are equally likely."""
         raise NotImplementedError

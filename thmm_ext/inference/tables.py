@@ -1,0 +1,211 @@
+"""Reading pandas: a Series, a DataFrame, a list of them, or a groupby. pandas is imported only once one is met."""
+
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, offsets_of
+from thmm_ext.inference.columns import Columns, SymbolColumn, called, in_order, merged, positions, recoded
+from thmm_ext.inference.layout import Layout, dates_of
+
+NUMBERS = {
+    "integer",
+    "floating",
+    "mixed-integer-float",
+    "decimal",
+    "boolean",
+    "empty",
+}  # as pandas infers them
+DATES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period"}
+
+
+def is_table(value: Any) -> bool:
+    """Whether this is a DataFrame, or a Series of values and not of whole sequences."""
+    return hasattr(type(value), "iloc") and not (value.ndim == 1 and holds_sequences(value.to_numpy()))
+
+
+def is_groupby(value: Any) -> bool:
+    return hasattr(type(value), "ngroup")
+
+
+def holds_sequences(values: np.ndarray) -> bool:
+    """Whether a 1-D array has a sequence in each entry."""
+    return (
+        values.dtype == object and len(values) > 0 and np.iterable(values[0]) and type(values[0]) is not str
+    )
+
+
+def from_tables(tables: list[Any], columns: Columns | None, first: int, single: bool = False) -> Batch:
+    """One sequence for each Series or DataFrame, with the given columns or else with those that they have."""
+    owners = [f"sequence {i}" for i in range(first, first + len(tables))]
+    read = [_read(table, columns, owner) for table, owner in zip(tables, owners, strict=True)]
+    wanted = columns or merged(own for _, own in read)
+    assert wanted is not None
+    parts = []
+    for table, (frames, own), owner in zip(tables, read, owners, strict=True):
+        _check_dates(table.index, np.zeros(1, np.int64), place := f"{owner}, frame {{}}".format)
+        parts.append(frames if own == wanted else recoded(frames, own, wanted, owner, place))
+    layout = Layout(
+        single,
+        all(table.ndim == 1 for table in tables),
+        [table.index for table in tables],
+        _labels(tables[0], positions(read[0][1], wanted, owners[0])),
+    )
+    offsets = offsets_of(list(map(len, parts)))
+    return Batch(np.concatenate(parts), offsets, columns=None if wanted == ("",) else wanted, layout=layout)
+
+
+def from_groups(groups: Any, columns: Columns | None) -> Batch:
+    """One sequence for each group that has rows, in the order of the groups."""
+    table = groups.shift(0)  # the chosen columns, or all but those that it is grouped by
+    numbers = groups.ngroup().to_numpy(np.float64, na_value=-1).astype(np.int64)
+    rows = np.argsort(numbers, kind="stable")[(numbers < 0).sum() :]
+    if not len(rows):
+        raise ValueError("X holds no sequences.")
+    sizes = groups.size()
+    if sizes.ndim == 2:  # as_index=False
+        sizes = sizes.set_index(list(sizes.columns[:-1])).iloc[:, 0]
+    frames, own = _read(table, columns, "X")
+    wanted = columns or own
+    names = _labels(table, positions(own, wanted, "X"))
+    layout = Layout(False, table.ndim == 1, [table.index], names, sizes.index[sizes.to_numpy() > 0], rows)
+    offsets = offsets_of(np.unique(numbers[rows], return_counts=True)[1])
+    batch = Batch(frames[rows], offsets, columns=None if wanted == ("",) else wanted, layout=layout)
+    _check_dates(table.index[rows], offsets[:-1], batch.place)
+    return replace(batch, frames=recoded(batch.frames, own, wanted, "X", batch.place))
+
+
+def columns_of(table: Any) -> Columns | None:
+    return None if (columns := _read(table, None, "X")[1]) == ("",) else columns
+
+
+def _labels(table: Any, order: list[int]) -> list[Any]:
+    return [table.name] if table.ndim == 1 else [table.columns[i] for i in order]
+
+
+def _read(table: Any, columns: Columns | None, owner: str) -> tuple[FloatArray, Columns]:
+    """A table's frames, and its columns with a coding of its own. A Series stands for any one column."""
+    if table.ndim == 1:
+        if columns and len(columns) > 1:
+            raise ValueError(
+                f"{owner} is one series, but the model has the columns {list(map(str, columns))}."
+            )
+        name = "" if table.name is None else str(table.name)
+        values, column = _column(table, str(columns[0]) if columns else name, owner)
+        return values[:, None], (column if columns or isinstance(column, SymbolColumn) else "",)
+    if not (names := tuple(map(str, table.columns))):
+        raise ValueError(f"{owner} has no features.")
+    if all(map(_is_plain, table.dtypes)) and (frames := table.to_numpy()).dtype != object:
+        return frames, names
+    each, own = zip(*(_column(table.iloc[:, i], name, owner) for i, name in enumerate(names)), strict=True)
+    return np.column_stack(each), own
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "fiub"
+
+
+def _column(series: Any, name: str, owner: str) -> tuple[FloatArray, str | SymbolColumn]:
+    import pandas as pd
+
+    if _is_plain(series.dtype):
+        return series.to_numpy(), name
+    if declared := isinstance(series.dtype, pd.CategoricalDtype):
+        codes, found = series.cat.codes.to_numpy(), series.cat.categories
+    elif (kind := pd.api.types.infer_dtype(series.dropna())) in NUMBERS or series.isna().all():
+        return series.astype(object if series.dtype.kind in "mM" else series.dtype).to_numpy(
+            np.float64, na_value=np.nan
+        ), name
+    elif kind in DATES:
+        raise ValueError(
+            f"{owner} has dates or times in {called(name)}, which cannot be a feature. Make them the index with "
+            "set_index, leave them out, or turn them into numbers."
+        )
+    elif kind != "string":
+        raise ValueError(
+            f"{owner} has {kind} values in {called(name)}, which must hold real numbers, text or categories."
+        )
+    else:
+        codes, found = series.factorize()
+    # Other categories, such as the intervals of `cut`, go by their text, which a model file can hold.
+    symbols = tuple(one if isinstance(one, Real) else str(one) for one in found.tolist())
+    numbers = not any(isinstance(one, str) for one in symbols)
+    listed = symbols if declared and (series.cat.ordered or not numbers) else in_order(symbols)
+    places = {symbol: code for code, symbol in enumerate(listed)}
+    return np.array([*map(places.get, symbols), np.nan])[codes], SymbolColumn(name, listed)
+
+
+def _check_dates(index: Any, starts: np.ndarray, place: Any) -> None:
+    """Dates must rise, except where a sequence starts."""
+    if (dates := dates_of(index)) is None or not len(dates):
+        return
+    wrong = np.append(False, np.diff(dates.asi8) <= 0)
+    wrong[starts] = False
+    if (wrong := wrong | dates.isna()).any():
+        row = int(wrong.argmax())
+        raise ValueError(
+            f"{place(row)} is dated {dates[row]}{f', after {dates[row - 1]}' if row else ''}, but dates must rise. "
+            "Use sort_index, or groupby if the table holds several sequences. To take the rows as they are, use "
+            "reset_index(drop=True)."
+        )
+
+
+def weights_by_group(weights: Any, batch: Batch) -> Any:
+    """A Series with a weight for each group, or with its group's weight in each row, in the groups' order."""
+    layout = batch.layout
+    if layout is None or layout.keys is None or weights.index.equals(layout.keys):
+        return weights
+    if len(weights) > len(batch) and weights.index.equals(layout.indexes[0]):
+        each = weights.to_numpy(np.float64, na_value=np.nan).reshape(len(weights), -1)[layout.rows]
+        firsts = each[batch.offsets[:-1]]
+        if len(
+            differs := np.flatnonzero((np.abs(each - firsts.repeat(batch.lengths, axis=0)) > 0).any(axis=1))
+        ):
+            raise ValueError(
+                f"sample_weight changes at {batch.place(differs[0])}, but needs one value a group."
+            )
+        return firsts
+    known = layout.keys.isin(weights.index)
+    if not (known.all() and weights.index.is_unique):
+        raise ValueError(
+            f"sample_weight must have one row for {batch.name(int(known.argmin()))}, labelled by its group. "
+            "To give the weights in the order of the groups, pass an array."
+        )
+    return weights.reindex(layout.keys)
+
+
+def priors_by_row(priors: Any, batch: Batch) -> list[Float64Array]:
+    """pandas priors as an array for each sequence, with the rows matched to those of X by their labels."""
+    layout = batch.layout or Layout()
+    tables = (
+        [priors.shift(0)] if is_groupby(priors) else priors if isinstance(priors, list | tuple) else [priors]
+    )
+    if len(tables) == len(layout.indexes):
+        tables = [_matched(table, index) for table, index in zip(tables, layout.indexes, strict=True)]
+    arrays = [_by_state(table).to_numpy(np.float64, na_value=np.nan) for table in tables]
+    if layout.rows is not None and len(arrays) == 1:
+        if len(arrays[0]) != len(layout.indexes[0]):
+            raise ValueError(f"there are {len(arrays[0])} rows, but X has {len(layout.indexes[0])}.")
+        return np.split(arrays[0][layout.rows], batch.offsets[1:-1])
+    if is_groupby(priors):
+        own = from_groups(priors, None)
+        assert own.layout is not None
+        return np.split(arrays[0][own.layout.rows], own.offsets[1:-1])
+    return arrays
+
+
+def _matched(table: Any, index: Any) -> Any:
+    if table.index.equals(index):
+        return table
+    if table.index.is_unique and index.isin(table.index).all():
+        return table.reindex(index)
+    if any(np.array_equal(own, np.arange(len(own))) for own in (table.index, index)):  # mere row numbers
+        return table
+    raise ValueError("their index is not that of X. Give them its index, or give arrays.")
+
+
+def _by_state(table: Any) -> Any:
+    numbered = table.ndim == 2 and set(table.columns) == set(range(table.shape[1]))
+    return table.sort_index(axis=1) if numbered else table
