@@ -4,7 +4,7 @@ import re
 from itertools import pairwise
 
 from thmm_ext.speech.audio import StrPath
-from thmm_ext.speech.segments import NUMBER, Entry, fault, limited
+from thmm_ext.speech.segments import NUMBER, Entry, fault
 
 Lines = list[tuple[int, str]]
 
@@ -19,13 +19,27 @@ HTK_LINE = re.compile(
 )
 _START_AND_NAME = re.compile(r"(\d++)\s++(?:\d{1,4}|[^\s\d]\S*+)(?!\S)")
 _SCORED = re.compile(rf"(\S++)\s++({NUMBER.pattern}|-inf|nan)(?:\s.*)?")
+_QUOTED = re.compile(rf'"([^"]++)"(?:\s++{NUMBER.pattern})?')
+_QUOTED_ROW = re.compile(r'"[\d.,]++"\t"[\d.,]++"\t"(?:[^"\t]|"")*+"')
+_COMMA_TIMES = re.compile(r"^\d++(?:,\d++)?\t\d++(?:,\d++)?(?=\t|$)")
+_TAB_BEFORE_LABEL = re.compile(r"\S++\s++\S++ *+\t")
 # As HTK's units, six digits are under 0.1 s. Two years, as in "1999 2000 were dry", are words.
-_TIMIT_SENTENCE = re.compile(r"(?:0 \d{4,6}|\d{1,4} \d{5,6}) (?!\S++ -\d)(?=.*[^\W\d])(.*)")
-_TIME = r"\d++(?::\d\d(?:,\d{3})?){0,2}+(?:\.\d++)?+(?: ?m?s\b)?+"
-# Neither a minus sign nor the comma of 1,250.50 separates two times.
-_SPAN = re.compile(
-    rf'(?<![\w.:])({_TIME})(\s*+-->\s*+|\s++[-\u2013]\s++|[-\u2013]|(?!,\d{{3}}\b)[\s,;|"]++)({_TIME})(?![\w.])'
+_TIMIT_SENTENCE = re.compile(
+    r"(?:0[^\S\t]++\d{4,6}|\d{1,4}[^\S\t]++\d{5,6})[^\S\t]++(?!\S++\s++-\d)(?=.*[^\W\d])(.*)"
 )
+
+
+def without_spreadsheet_forms(lines: Lines) -> Lines:
+    """Tab-separated times without quotes around every field, and with decimal points for decimal commas."""
+    if all(_QUOTED_ROW.fullmatch(text) for _, text in lines):
+        lines = [(line, text[1:-1].replace('"\t"', "\t").replace('""', '"').strip()) for line, text in lines]
+    found = [_COMMA_TIMES.match(text) for _, text in lines]
+    # The comma of 1,250 may separate thousands, but not that of 0,250 or 1,25.
+    if any(match and re.search(r"(?<!\d)0,|,(?!\d{3}(?!\d))", match[0]) for match in found):
+        return [
+            (line, _COMMA_TIMES.sub(lambda match: match[0].replace(",", "."), text)) for line, text in lines
+        ]
+    return lines
 
 
 def has_times(lines: Lines) -> bool:
@@ -82,32 +96,6 @@ def has_starts_or_scores(lines: Lines, suffix: str) -> bool:
     return times or not all(map(str.isdecimal, starts + scores))
 
 
-def refuse_other_times(path: StrPath, lines: Lines) -> None:
-    """Refuse a supposed transcript that is a table or subtitles, with times in a layout that is not read."""
-    spans = list(limited(((line, match) for line, text in lines for match in _SPAN.finditer(text)), path))
-    ends = {match[3]: line for line, match in spans if len(match[3]) > 2}
-    timed: dict[int, str] = {}
-    for line, match in spans:
-        start, between, end = match.groups()
-        in_prose = (
-            len(lines) == 1
-            and match.start() > 1
-            and re.match(r" \w", match.string[match.end() : match.end() + 2])
-        )
-        if "-->" in between:
-            raise _unread_times(path, line, match[0])
-        adjoins = ends.get(start) == line - 1
-        if "\t" in between or adjoins or not ((start + end).isdecimal() or in_prose):
-            timed.setdefault(line, match[0])
-    if timed and 2 * len(timed) >= len(lines):
-        raise _unread_times(path, *min(timed.items()))
-
-
-def _unread_times(path: StrPath, line: int, found: str) -> ValueError:
-    cause = f"{found[:60]!r} looks like two times, in a layout that cannot be read"
-    return fault(path, line, f"{cause}. Write start, end and label, as in 0.25 0.5 a, or only the words.")
-
-
 def refuse_durations(path: StrPath, rows: list[Entry]) -> None:
     """Refuse rows whose third column, which should be the label, is the end less the start throughout."""
     for start, end, rest, _ in rows:
@@ -123,19 +111,35 @@ def refuse_durations(path: StrPath, rows: list[Entry]) -> None:
 
 def without_scores(path: StrPath, rows: list[Entry], lines: Lines, suffix: str) -> list[Entry]:
     """Cut the rest of each row in seconds down to its label, which may hold spaces and ends at a tab or a score."""
-    # Audacity's labels, after tabs, are free text.
-    found = [
-        None if suffix == ".txt" and "\t" in text else _SCORED.fullmatch(row.label)
-        for row, (_, text) in zip(rows, lines, strict=True)
-    ]
-    # The "2" of "take 2" is a score only if other lines have plainer ones.
-    scored = any(match and not match[2].isdecimal() for match in found)
-    kept = []
-    for row, match in zip(rows, found, strict=True):
-        rest = match[1] if match and scored else row.label
-        label, *more = [field.strip() for field in rest.split("\t") if field.strip()] or [""]
-        if more and not NUMBER.fullmatch(more[0]):
-            cause = f"either {label[:40]!r} or {more[0][:40]!r} could be the label"
-            raise fault(path, row.line, f"{cause}. Keep only the columns of start, end and label.")
+    tabbed = {line for line, text in lines if _TAB_BEFORE_LABEL.match(text)}
+    if suffix == ".txt" and tabbed:  # Audacity's labels are free text
+        return [row._replace(label=_first_field(path, row.label, row.line)) for row in rows]
+    named = [row for row in rows if row.label]
+    found = [_SCORED.fullmatch(row.label) for row in named]
+    # The number of "take 2" or "route 3.5" is a score only if the whole column shows it.
+    scores = [match[2] for match in found if match]
+    scored = any(score.startswith(("-", "nan")) for score in scores) or (
+        len(scores) == len(named) and not all(map(str.isdecimal, scores))
+    )
+    n_words = {len(row.label.split()) for row in named}
+    kept: list[Entry] = []
+    for row, match in zip(named, found, strict=True):
+        label = _first_field(path, match[1] if match and scored else row.label, row.line)
+        # A further column, such as a speaker or HTK's next level, would begin on the first line.
+        column = match or (not kept and (suffix != ".txt" or len(n_words) == 1))
+        if quoted := _QUOTED.fullmatch(row.label) or _QUOTED.fullmatch(label):
+            label = quoted[1]
+        elif column and row.line not in tabbed and len(words := label.split(maxsplit=1)) > 1:
+            cause = f"the label could be {label[:40]!r}, or {words[0][:40]!r} with another column after it"
+            raise fault(path, row.line, f"{cause}. Put tabs between the columns, or remove that one.")
         kept.append(row._replace(label=label))
     return kept
+
+
+def _first_field(path: StrPath, text: str, line: int) -> str:
+    """What precedes any tab. Only a score may follow it."""
+    label, *more = [field.strip() for field in text.split("\t") if field.strip()] or [""]
+    if more and not NUMBER.fullmatch(more[0]):
+        cause = f"either {label[:40]!r} or {more[0][:40]!r} could be the label"
+        raise fault(path, line, f"{cause}. Keep only the columns of start, end and label.")
+    return label

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from thmm_ext.speech import columns
+from thmm_ext.speech import columns, transcripts
 from thmm_ext.speech.audio import MAX_HOURS, StrPath
 from thmm_ext.speech.columns import HTK_LINE, TWO_TIMES, Lines
 from thmm_ext.speech.ctm import read_ctm
@@ -36,20 +36,16 @@ def read_labels(path: StrPath, sample_rate: int | None = None, tier: str | int |
                 f"Use read_{suffix[1:]}, or put the file in the corpus's folder."
             )
         return found[0].check()
-    lines = read_lines(path)
+    lines = columns.without_spreadsheet_forms(read_lines(path))
     if (header := _festival_header(lines)) is not None:
         return Labels.timed(path, _festival(path, lines[:header], lines[header + 1 :])).check()
     if suffix == ".txt" and (sentence := columns.timit_sentence(lines)):
         return Labels.untimed(path, ((lines[0][0], word) for word in sentence))
     in_samples = suffix in (".phn", ".wrd")
-    if not in_samples and columns.has_starts_and_names(lines):
-        return _htk_transcript(path, lines)
-    if not columns.has_times(lines) or (not in_samples and columns.is_digit_transcript(lines, suffix)):
-        lines = list(_first_alternative(lines))
-        columns.refuse_other_times(path, lines)
-        if columns.has_starts_or_scores(lines, suffix):
-            return _htk_transcript(path, lines)
-        return Labels.untimed(path, ((n, word[0]) for n, text in lines for word in re.finditer(r"\S+", text)))
+    if not columns.has_times(lines) or (
+        not in_samples and (columns.has_starts_and_names(lines) or columns.is_digit_transcript(lines, suffix))
+    ):
+        return _transcript(path, list(_first_alternative(lines)), suffix)
     if not in_samples:
         return _htk(path, lines).check()
     if not sample_rate:
@@ -88,6 +84,18 @@ def read_mlf(path: StrPath) -> dict[str, Labels]:
     return found
 
 
+def _transcript(path: StrPath, lines: Lines, suffix: str) -> Labels:
+    if not (starts := columns.has_starts_and_names(lines)):
+        transcripts.refuse_other_times(path, lines)
+    transcripts.refuse_ends_after_labels(path, lines)
+    transcripts.refuse_comments(path, lines)
+    if starts or columns.has_starts_or_scores(lines, suffix):
+        transcripts.refuse_text_like_htk(path, lines, suffix)
+        return _htk_transcript(path, lines)
+    transcripts.refuse_columns_of_numbers(path, lines, suffix)
+    return Labels.untimed(path, ((n, word[0]) for n, text in lines for word in re.finditer(r"\S+", text)))
+
+
 def _htk_transcript(path: StrPath, lines: Lines) -> Labels:
     """Labels that have no ends. Any starts are left out too, since the last segment's end is unknown."""
     found = ((line, HTK_LINE.match(text)) for line, text in _first_alternative(lines))
@@ -110,6 +118,14 @@ def _rows(path: StrPath, lines: Lines, unnamed: bool = False) -> Iterator[Entry]
 
 
 def _timit(path: StrPath, lines: Lines, sample_rate: int) -> Iterator[Entry]:
+    ends = [
+        (line, text.split()[1]) for line, text in lines if TWO_TIMES.match(text) and len(text.split()) > 1
+    ]
+    if ends and all(re.fullmatch(r"\d{1,3}\.0++", end) for _, end in ends):
+        cause = f"{ends[0][1]!r} could be seconds or thousands"
+        raise fault(
+            path, ends[0][0], f"{cause}. Write whole sample numbers, or name the file .lab for seconds."
+        )
     for start, end, label, line in _rows(path, lines):
         if start % 1 or end % 1:
             raise fault(
@@ -138,6 +154,11 @@ def _htk(path: StrPath, lines: Lines) -> Labels:
     lines = [row for row in _first_alternative(lines) if not _COMMENT.match(row[1])]
     rows, suffix = list(_rows(path, lines, unnamed=True)), Path(path).suffix.lower()
     columns.refuse_durations(path, rows)
+    if rows and all(
+        not row.label and text.split()[1].isdecimal() for row, (_, text) in zip(rows, lines, strict=True)
+    ):
+        cause = "every line has only two numbers, which could be times with no label, or a time and a label"
+        raise fault(path, rows[0].line, f"{cause}. Write start, end and label, as in 0.25 0.5 a.")
     # Audacity and WaveSurfer write seconds in the same columns. As HTK's units, theirs would all fit in 2 ms.
     decimals = any(re.search("[.eE]", field) for _, text in lines for field in text.split(maxsplit=2)[:2])
     if (decimals or suffix == ".txt") and all(row.end <= MAX_HOURS * 3600 for row in rows):

@@ -6,6 +6,10 @@ short-form tier without a word at a blank line or a missing last newline.
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
 
 from thmm_ext._extras import require
 from thmm_ext._files import STAMP, has_valid_stamp, stamped, write_atomically
@@ -28,6 +32,12 @@ _PHONE_TIER = re.compile(  # a word of its own, as in "spk1_phones" and "AnnaPho
     # WebMAUS's ORT-MAU and KAN-MAU hold words.
     r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:phon(?:e|eme|emic|etic)?s?|phn|(?<!ort-|kan-)mau)(?![a-z])"
 )
+
+
+class _Tier(NamedTuple):
+    number: int
+    name: str
+    entries: list[Entry]
 
 
 class _Values:
@@ -78,13 +88,14 @@ class _Values:
 def read_textgrid(path: StrPath, tier: str | int | None = None) -> Labels:
     """Read one interval tier, by name or by its number in Praat (from 1).
 
-    The default is the labelled tier whose name is most like "phones", or else the first labelled one.
+    The default is the labelled tier whose name is most like "phones", or else the first labelled one. The phone
+    tiers of speakers who take turns are read as one.
     """
     values = _Values(path)
     if not values.text().startswith("ooTextFile") or values.text() != "TextGrid":
         raise fault(path, values.line, "this is not a TextGrid. In Praat, use Save as text file.")
     values.number(), values.number()
-    tiers: list[tuple[int, str, list[Entry]]] = []
+    tiers: list[_Tier] = []
     for index in values.count():
         kind = values.text()
         if kind not in ("IntervalTier", "TextTier"):
@@ -98,17 +109,56 @@ def read_textgrid(path: StrPath, tier: str | int | None = None) -> Labels:
             if label := values.text():
                 entries.append(Entry(start, end, label, line))
         if kind == "IntervalTier":
-            tiers.append((index + 1, name, entries))
+            tiers.append(_Tier(index + 1, name, entries))
     values.finish()
     if tier is None:
-        ranked = sorted(tiers, key=lambda found: (not found[2], _rank(found[1])))
-        return Labels.timed(path, ranked[0][2] if ranked else [])
+        return _default(path, [found for found in tiers if found.entries])
     chosen = [entries for _, name, entries in tiers if isinstance(tier, str) and name == normalized(tier)]
     chosen = chosen or [entries for number, _, entries in tiers if str(number) == str(tier)]
     if len(chosen) != 1:
-        listing = ", ".join(f"{number} {name[:40]!r}" for number, name, _ in tiers[:20])
-        raise ValueError(f"{path}: {len(chosen)} interval tiers are {tier!r}. Give one's number: {listing}.")
+        raise ValueError(
+            f"{path}: {len(chosen)} interval tiers are {tier!r}. Give one's number: {_listed(tiers)}."
+        )
     return Labels.timed(path, chosen[0])
+
+
+def _default(path: StrPath, tiers: list[_Tier]) -> Labels:
+    """The labels of the best-named tier, unless that would leave out another speaker's."""
+    if not tiers:
+        return Labels.timed(path, [])
+    first = min(tiers, key=lambda tier: _rank(tier.name))
+    if _PHONE_TIER.search(first.name):
+        tiers = [tier for tier in tiers if _PHONE_TIER.search(tier.name)]
+        chosen = [tier for tier in tiers if _rank(tier.name) == _rank(first.name)]
+    else:
+        tiers = [tier for tier in tiers if tier.name != first.name]
+        unnumbered = re.sub(r"\d", "", first.name)  # "spk1" goes with "spk2"
+        chosen = [first, *(tier for tier in tiers if re.sub(r"\d", "", tier.name) == unnumbered)]
+    labels = Labels.timed(path, (entry for tier in chosen for entry in tier.entries))
+    overlap = any(b.start < a.end - labels.rounding for a, b in pairwise(labels.segments))
+    if len(chosen) > 1 and overlap:
+        cause = "label the same stretch of time"
+    elif rivals := [tier for tier in tiers if tier not in chosen and _mostly_outside(tier.entries, labels)]:
+        chosen, cause = chosen + rivals, "label different stretches of time, and any could be meant"
+    else:
+        return labels
+    raise ValueError(
+        f"{path}: the tiers {_listed(chosen)} {cause}. Choose one with --tier, or tier= in Python."
+    )
+
+
+def _mostly_outside(entries: list[Entry], labels: Labels) -> bool:
+    """Whether over half of the entries' time lies where `labels` has no segment."""
+    edges = np.array([(0.0, 0.0), *(segment[:2] for segment in labels.segments)])
+    after = np.diff(edges).cumsum()
+    covered = np.column_stack([np.append(0, after[:-1]), after])  # the labelled time up to each edge
+    spans = np.array([entry[:2] for entry in entries])
+    inside = np.diff(np.interp(spans, edges.ravel(), covered.ravel())).sum()
+    return bool(2 * inside < np.diff(spans).sum())
+
+
+def _listed(tiers: list[_Tier]) -> str:
+    return ", ".join(f"{number} {name[:40]!r}" for number, name, _ in tiers[:20])
 
 
 def _rank(name: str) -> tuple[bool, ...]:
