@@ -10,7 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 BLANK = "0" * 64  # stands for a file's checksum while that is computed
-STAMP = f"thmm_ext sha256 {BLANK}"  # goes in a comment of a text file
+STAMP_NAME = "thmm_ext sha256"
+STAMP = f"{STAMP_NAME} {BLANK}"  # goes in a comment of a text file
 
 
 def stamped(text: str) -> bytes:
@@ -22,7 +23,7 @@ def stamped(text: str) -> bytes:
 def has_valid_stamp(path: Path) -> bool:
     """Whether the file is byte for byte what `stamped` gave."""
     data = path.read_bytes()
-    found = re.search(rb"thmm_ext sha256 ([0-9a-f]{64})", data)
+    found = re.search(STAMP_NAME.encode() + rb" ([0-9a-f]{64})", data)
     if found is None:
         return False
     return hashlib.sha256(data.replace(found[0], STAMP.encode(), 1)).hexdigest().encode() == found[1]

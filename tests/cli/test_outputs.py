@@ -6,7 +6,7 @@ import pytest
 
 import thmm_ext as te
 from thmm_ext.cli import predict
-from thmm_ext.speech import read_labels, write_ctm, write_textgrid
+from thmm_ext.speech import read_ctm, read_labels, write_ctm, write_textgrid
 
 
 @pytest.fixture
@@ -115,3 +115,53 @@ def test_a_corrected_prediction_given_as_labels_is_read_and_kept(thmm, phone_mod
     assert read_labels(path).segments == segments
     assert thmm("predict", phone_model, takes, "--labels", path, "-o", tmp_path / "out").status == 0
     assert [segment[:2] for segment in read_labels(tmp_path / "out" / "a.TextGrid").segments] == [(0.1, 0.7)]
+
+
+def lines_of(path, name):
+    return [line for line in path.read_text("utf-8").splitlines() if line.startswith(f"{name} ")]
+
+
+def test_a_ctm_keeps_the_lines_of_recordings_that_were_not_done_again(thmm, phone_model, takes, tmp_path):
+    arguments = "-o", (output := tmp_path / "x.ctm"), "--force"
+    assert thmm("align", phone_model, takes, *arguments).status == 0
+    written, transcript = output.read_text("utf-8"), (takes / "b.txt").read_text("utf-8")
+    output.write_text(written.replace("low", "mine") + ";; checked\n", "utf-8")
+    corrected = lines_of(output, "b")
+    (takes / "b.txt").write_text("unknown")
+    for given, status in (takes, 1), (takes / "a.wav", 0):
+        assert thmm("align", phone_model, given, *arguments).status == status
+        assert lines_of(output, "b") == corrected != [] and ";; checked" in output.read_text("utf-8")
+        assert lines_of(output, "a") == [line for line in written.splitlines() if line.startswith("a ")]
+    with pytest.raises(FileExistsError):
+        write_ctm(output, {})
+    (takes / "b.txt").write_text(transcript, "utf-8")
+    assert thmm("align", phone_model, takes, *arguments).status == 0
+    assert lines_of(output, "b") == [line.replace("mine", "low") for line in corrected]
+
+
+def test_a_bad_transcript_leaves_its_recordings_earlier_lines(thmm, phone_model, takes, tmp_path):
+    arguments = "align", phone_model, takes, "-o", (output := tmp_path / "x.ctm"), "--force"
+    assert thmm(*arguments).status == 0
+    written = output.read_bytes()
+    (takes / "a.txt").write_text("unknown")
+    assert thmm(*arguments).refuses("'unknown'") and output.read_bytes() == written
+
+
+def test_a_ctm_neither_loses_predictions_nor_mixes_them_with_alignments(thmm, phone_model, takes, tmp_path):
+    arguments = "-o", (output := tmp_path / "x.ctm"), "--force"
+    assert thmm("predict", phone_model, takes, *arguments).status == 0
+    written = output.read_bytes()
+    (takes / "b.txt").write_text("unknown")
+    assert thmm("align", phone_model, takes, *arguments).status == 1 and output.read_bytes() == written
+
+
+def test_a_name_does_not_depend_on_which_namesakes_are_done(thmm, phone_model, takes, tmp_path):
+    shutil.copytree(takes, takes.with_name("more"))
+    (takes / "a.txt").unlink()
+    (takes / "b.txt").unlink()
+    arguments = "-o", (output := tmp_path / "x.ctm"), "--force"
+    assert thmm("align", phone_model, takes.parent, *arguments).status == 1
+    assert (
+        thmm("align", phone_model, takes.with_name("more") / "a.wav", takes / "b.wav", *arguments).status == 1
+    )
+    assert [name for name, _ in read_ctm(output)] == ["more/a", "more/b"]

@@ -80,10 +80,12 @@ def test_files_of_many_recordings(write):
         ("a.phn", "-5 800 a", "line 1: .*start at 0"),
         ("a.phn", "0 800 a\n800 nan b", "line 2: .*'nan'"),
         ("a.phn", "0 800 a\n800 900", "line 2: .*a label"),
+        ("a.phn", "0 4.000 a\n4.000 8.000 b", "line 1: '4.000' .*thousands"),
+        ("a.ctm", "a\t1\t0\t0.5\t\t0.9", "line 1: .*and label"),
         ("a.phn", "0 0.5 a", "line 1: .*whole sample"),
         ("a.phn", b"0 8 a\n8 9 \xe9\n", "line 2: .*UTF-8"),
         ("a.txt", "0,0.5,a", "line 1: .*'0,0.5,a'"),
-        ("a.txt", '"0"\t"1"\t"a"', "line 1: .*a number"),
+        ("a.txt", '"0";"1";"a"', "line 1: .*(a number|two times)"),
         ("a.txt", "start end label\n0 1 a\n1 2 b", "line 1: .*'start'"),
         ("a.txt", "#REF!\t0.5\ta\n0.5\t1.0\tb", "line 1: .*'#REF!'"),
         ("a.lab", "0,0 0,5 a", "line 1: .*'0,0'"),
@@ -323,3 +325,74 @@ def test_a_word_inside_another_is_refused(write):
 def test_times_too_small_for_htks_units_are_refused(write):
     with pytest.raises(ValueError, match=r"line 1: .*Check the units"):
         read_labels(write("a.lab", "1 2 three\n4 5 six"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.lab", "0 0.5 a 12", "line 1: .*'a 12', or 'a'"),
+        ("a.txt", "0 0.5 a 12\n0.5 1 b 13", "line 1: .*'a 12', or 'a'"),
+        ("a.lab", "0 0.5 a\n0.5 1 route 3.5", "line 2: .*'route 3.5', or 'route'"),
+        ("a.lab", "0 0.5 a word\n0.5 1 b", "line 1: .*'a word', or 'a'"),
+        ("a.txt", "0 0.5 spk1 a\n0.5 1 spk1 b", "line 1: .*'spk1 a', or 'spk1'"),
+        ("a.lab", "0 0.5 0.93 a", "line 1: .*'0.93 a'"),
+        ("a.txt", "0.0\ta\t0.5", "line 1: '0.5' .*an end"),
+        ("a.txt", "0.0\ta\t0.5\n0.5\tb\t1.0", "line 1: '0.5' .*an end"),
+        ("a.lab", "0 a 8000\n8000 b 16000", "line 1: '8000' .*an end"),
+        ("a.lab", "0 a 5000000\n5000000 b 2000000", "line 1: '5000000' .*a duration"),
+        ("a.txt", "0.5\t1\n1.0\t2", "line 1: .*a time and a label"),
+        ("a.txt", "0.5\ta", "line 1: '0.5' could be a word"),
+        ("a.txt", "a 0.5\nb 1.0", "line 1: '0.5' could be a word"),
+        ("a.txt", "sil 2200\nay 4000", "line 1: '2200' could be a word"),
+        ("a.lab", "sil 120\nay 33", "line 1: '120' could be a word"),
+        ("a.lab", "3.5 percent", "line 1: '3.5' could be a word"),
+        ("a.lab", "route 3.5 is closed", "line 1: '3.5' could be a word"),
+        ("a.txt", "minus -5 degrees", "line 1: '-5' could be a word"),
+        ("a.txt", "10001 hello there\n10002 good day", "line 1: '10001' could be a word"),
+        ("a.txt", "# take 1\nsil a sil", "line 1: .*a comment"),
+        ("a.txt", "1,250\t2,500\ta", "line 1: .*'1,250'"),
+    ],
+)
+def test_what_can_be_read_in_two_ways_is_refused(write, name, text, message):
+    with pytest.raises(ValueError, match=f"{name}, {message}"):
+        read_labels(write(name, text))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "labels"),
+    [
+        ("a.lab", "0\t0.5\ta 12\n0.5\t1\tb 13", ["a 12", "b 13"]),
+        ("a.lab", "0\t0.5\ta\t12\n0.5\t1\tb\t13", ["a", "b"]),
+        ("a.lab", "0 0.5 in\n0.5 1 new york", ["in", "new york"]),
+        ("a.lab", '0 0.5 "new york" -1.5\n0.5 1 "a" -2', ["new york", "a"]),
+        ("a.txt", '"0"\t"0.5"\t"say ""a"""\n"0.5"\t"1"\t"b"', ['say "a"', "b"]),
+        ("a.txt", "0,000000\t0,500000\ta, b\n0,500000\t1,000000\t1,5", ["a, b", "1,5"]),
+    ],
+)
+def test_tabs_and_quotes_show_where_a_label_ends(write, name, text, labels):
+    assert read_labels(write(name, text)).segments == [(0, 0.5, labels[0]), (0.5, 1, labels[1])]
+
+
+@pytest.mark.parametrize("space", ["\xa0", "  "])
+def test_timits_sentence_may_have_other_spaces(write, space):
+    assert read_labels(write("a.txt", space.join(["0", "46797", "She", "had"]))).transcript == ["She", "had"]
+
+
+@pytest.mark.parametrize(
+    "names", [("spk1_phones", "spk2_phones"), ("A - phones", "B - phones"), ("s1", "s2")]
+)
+def test_every_speakers_tier_is_read(tmp_path, names):
+    path, first = tmp_path / "a.TextGrid", [(0, 1, "a"), (2, 3, "c")]
+    write_textgrid(path, {names[0]: first, "words": [(0, 3, "w")], names[1]: [(1, 2, "b")]})
+    assert read_labels(path).segments == [(0, 1, "a"), (1, 2, "b"), (2, 3, "c")]
+    write_textgrid(path, {names[0]: first, names[1]: [(0.5, 2, "b")]})
+    with pytest.raises(ValueError, match=f"1 '{names[0]}', 2 '{names[1]}' .*same stretch.*--tier"):
+        read_labels(path)
+    assert read_labels(path, tier=names[0]).segments == first
+
+
+@pytest.mark.parametrize("names", [("Anna", "Ben"), ("phones", "Ben_phones")])
+def test_a_tier_that_may_be_another_speakers_is_not_passed_over(tmp_path, names):
+    write_textgrid(path := tmp_path / "a.TextGrid", {names[0]: [(0, 1, "a")], names[1]: [(0.9, 2, "b")]})
+    with pytest.raises(ValueError, match=f"2 '{names[1]}' label different stretches"):
+        read_labels(path)

@@ -4,6 +4,7 @@ import os
 import tempfile
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,10 @@ from thmm_ext.cli.console import writing
 from thmm_ext.cli.failures import Failures
 from thmm_ext.io.container import is_model
 from thmm_ext.speech import Segment, write_ctm, write_textgrid
+from thmm_ext.speech.ctm import ctm_contents, ctm_name, update_ctm
 from thmm_ext.speech.layouts import AUDIO_SUFFIXES
 from thmm_ext.speech.pairing import ALIGNED, PREDICTED, SUFFIXES, belongs_to_a_recording, ignored_by
+from thmm_ext.speech.segments import normalized
 
 _SUFFIXES = {"textgrid": ".TextGrid", "ctm": ".ctm"}
 
@@ -43,21 +46,30 @@ class Labelling(NamedTuple):
 
 
 class Outputs:
-    """The file for each recording, checked before any work is done. One that must stay is a failure."""
+    """The file for each recording, checked before any work is done. One that must stay is a failure.
+
+    `paths` are those of the `given` recordings that have not failed yet.
+    """
 
     def __init__(
-        self, options: Namespace, paths: list[Path], references: set[Path], failures: Failures
+        self,
+        options: Namespace,
+        given: list[Path],
+        paths: list[Path],
+        references: set[Path],
+        failures: Failures,
     ) -> None:
         output, self.force, self.paths, self.failures = options.output, options.force, paths, failures
         named = "" if output is None or output.is_dir() else output.suffix.lower()[1:]
-        one_file = named in _SUFFIXES
+        self.one_file = one_file = named in _SUFFIXES
         self.format = options.format or (named if one_file else "textgrid")
-        if one_file and (named != self.format or (named == "textgrid" and len(paths) > 1)):
+        if one_file and (named != self.format or (named == "textgrid" and len(given) > 1)):
             raise ValueError(
                 f"{output}: a .TextGrid holds one recording and a .ctm any number, each in its own format. "
                 "Give a folder with -o, or a name that fits."
             )
-        self.names = _names(paths)
+        names = dict(zip(given, _names(given), strict=True))  # a name must not depend on which others failed
+        self.names = [names[path] for path in paths]
         self.kind = ALIGNED if options.command == "align" else PREDICTED
         if output is not None and not one_file and output.is_file():
             raise ValueError(f"{output}: this is a file. Give -o a folder, a .ctm or a .TextGrid.")
@@ -96,20 +108,37 @@ class Outputs:
 
     def write(self, results: dict[int, Labelling]) -> None:
         """Write the recordings of these numbers. A file that would hold none of them is left alone."""
-        files: dict[Path, dict[str, Labelling]] = defaultdict(dict)
+        files: dict[Path, dict[int, Labelling]] = defaultdict(dict)
         for number in filter(self._may_write, sorted(results)):  # a file may be edited during the work
-            files[self.targets[number]][self.names[number]] = results[number]
+            files[self.targets[number]][number] = results[number]
         with writing():
-            for target, named in files.items():
+            for target, done in files.items():
                 if self.format == "textgrid":
-                    [only] = named.values()
+                    [only] = done.values()
                     write_textgrid(target, {self.kind: only.segments}, only.duration, overwrite=self.force)
-                    continue
-                scores = (
-                    None if self.kind == ALIGNED else {name: own.confidences for name, own in named.items()}
-                )
-                segments = {name: own.segments for name, own in named.items()}
-                write_ctm(target, segments, scores, self.kind, overwrite=self.force)
+                else:
+                    self._write_ctm(target, done)
+
+    def _write_ctm(self, target: Path, done: dict[int, Labelling]) -> None:
+        """After a failure, or in a file that was edited, the lines of other recordings could not be made again."""
+        keeps = (
+            self.one_file
+            and self.force
+            and target.exists()
+            and (self.failures.messages or not has_valid_stamp(target))
+        )
+        comments, earlier = ctm_contents(target) if keeps else ([], {})
+        named = {_earlier_name(self.paths[i], self.names[i], earlier): own for i, own in done.items()}
+        scores = None if self.kind == ALIGNED else {name: own.confidences for name, own in named.items()}
+        segments = {name: own.segments for name, own in named.items()}
+        if not (others := earlier.keys() - {normalized(ctm_name(name)) for name in named}):
+            write_ctm(target, segments, scores, self.kind, overwrite=self.force)
+        elif comments[:1] == [self.kind]:
+            update_ctm(target, segments, scores)
+        else:  # predictions must not come to count as alignments
+            cause = f"{target}: this holds other output for {min(others)!r}, which would be lost"
+            for number in done:
+                self.failures.add(self.paths[number], f"{cause}. Give another place with -o.")
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -124,3 +153,10 @@ def _names(paths: list[Path]) -> list[str]:
     whole = [Path(os.path.abspath(path)) for path in paths]
     common = os.path.commonpath([path.parent for path in whole])
     return [path.relative_to(common).with_suffix("").as_posix() for path in whole]
+
+
+def _earlier_name(path: Path, name: str, earlier: Container[str]) -> str:
+    """The name with the folders that a CTM gives it, from a run in which the recording had namesakes."""
+    parts = Path(os.path.abspath(path)).with_suffix("").parts
+    longer = ("/".join(parts[start:]) for start in range(1, len(parts) - name.count("/") - 1))
+    return next((own for own in longer if normalized(ctm_name(own)) in earlier), name)

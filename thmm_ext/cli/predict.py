@@ -64,7 +64,7 @@ def _on_segments(options: Namespace, front_end: FrontEnd, roots: dict[Path, Any]
     items, references = _with_labels(options, roots, failures)
     if not (paths := list(items)):
         return _show(options, [], "output")
-    outputs, recordings = Outputs(options, paths, references, failures), list(items.values())
+    outputs, recordings = Outputs(options, list(roots), paths, references, failures), list(items.values())
     read = read_frames(front_end, paths if aligning else recordings, failures, segments=True)
     classifier, results = read_model(options.model).classifier, {}
     for numbers in read.groups():

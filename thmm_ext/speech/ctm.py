@@ -1,10 +1,23 @@
 """NIST's CTM format: recording, channel, start, duration, label and, optionally, confidence."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
 
-from thmm_ext._files import STAMP, has_valid_stamp, stamped, write_atomically
+from thmm_ext._files import STAMP, STAMP_NAME, has_valid_stamp, stamped, write_atomically
 from thmm_ext.speech.audio import StrPath
-from thmm_ext.speech.segments import Entry, Labels, Segment, check_writable, fault, parse_number, read_lines
+from thmm_ext.speech.segments import (
+    Entry,
+    Labels,
+    Segment,
+    check_writable,
+    fault,
+    normalized,
+    parse_number,
+    read_lines,
+)
 
 # Start and duration are each rounded, usually to 10 ms, so their sum can pass the next start by that much.
 _ROUNDING = 0.0101
@@ -18,7 +31,8 @@ def read_ctm(path: StrPath) -> dict[tuple[str, str], Labels]:
         if text.startswith(";;"):
             continue
         fields = text.split(maxsplit=5)
-        if len(fields) < 5:
+        # Between tabs, an empty label would leave the confidence in its place.
+        if len(fields) < 5 or (len(fields) == 5 and re.search(r"\t\t[01]\.\d++$", text)):
             raise fault(
                 path, line, f"expected recording, channel, start, duration and label in {text[:60]!r}."
             )
@@ -59,21 +73,59 @@ def write_ctm(
     A file that this function did not write, or that was edited since, raises `FileExistsError` unless
     `overwrite` is true.
     """
-    if len(set(map(ctm_name, recordings))) < len(recordings):
-        raise ValueError(f"{path}: two recordings' names differ only in spaces and underscores. Rename one.")
-    lines = [f";; {line}\n" for line in (comment or "").splitlines()]
+    _write(path, (comment or "").splitlines(), _lines(path, recordings, confidences), overwrite)
+
+
+def update_ctm(
+    path: StrPath,
+    recordings: Mapping[str, Iterable[Segment]],
+    confidences: Mapping[str, Sequence[float]] | None,
+) -> None:
+    """Replace the lines of these recordings in a CTM. Those of others stay as they are, and so do comments."""
+    new, (comments, earlier) = _lines(path, recordings, confidences), ctm_contents(path)
+    comments = [text for text in comments if not text.startswith(STAMP_NAME)]
+    # Corrections that are carried over must not come to pass for our own output.
+    _write(path, comments, dict(sorted((earlier | new).items())), True, has_valid_stamp(Path(path)))
+
+
+def ctm_contents(path: StrPath) -> tuple[list[str], dict[str, list[str]]]:
+    """The comments, and each recording's lines as they are written."""
+    comments, lines = [], defaultdict(list)
+    for _, text in read_lines(path):
+        if text.startswith(";;"):
+            comments.append(text[2:].strip())
+        else:
+            lines[normalized(text.split(maxsplit=1)[0])].append(text)
+    return comments, dict(lines)
+
+
+def _lines(
+    path: StrPath,
+    recordings: Mapping[str, Iterable[Segment]],
+    confidences: Mapping[str, Sequence[float]] | None,
+) -> dict[str, list[str]]:
+    lines: dict[str, list[str]] = {}
     for name, given in recordings.items():
-        segments = check_writable(path, given)
+        if (key := normalized(ctm_name(name))) in lines:
+            raise ValueError(
+                f"{path}: two recordings' names differ only in spaces and underscores. Rename one."
+            )
+        segments, own = check_writable(path, given), lines.setdefault(key, [])
         scores = [""] * len(segments) if confidences is None else [f" {c:.4f}" for c in confidences[name]]
         if len(scores) != len(segments):
             raise ValueError(f"{path}: {name!r} has {len(segments)} segments but {len(scores)} confidences.")
         for (start, end, label), score in zip(segments, scores, strict=True):
             if label.split() != [label]:
                 raise ValueError(f"{path}: a CTM cannot hold the label {label!r}. Write a TextGrid instead.")
-            lines.append(
-                f"{ctm_name(name)} 1 {start:.6f} {round(end, 6) - round(start, 6):.6f} {label}{score}\n"
-            )
-    write_atomically(path, stamped("".join(lines) + f";; {STAMP}\n"), has_valid_stamp, overwrite)
+            own.append(f"{ctm_name(name)} 1 {start:.6f} {round(end, 6) - round(start, 6):.6f} {label}{score}")
+    return lines
+
+
+def _write(
+    path: StrPath, comments: list[str], lines: dict[str, list[str]], overwrite: bool, stamp: bool = True
+) -> None:
+    rows = chain((f";; {text}" for text in comments), *lines.values(), [f";; {STAMP}"] if stamp else [])
+    write_atomically(path, stamped("".join(f"{row}\n" for row in rows)), has_valid_stamp, overwrite)
 
 
 def ctm_name(name: str) -> str:
