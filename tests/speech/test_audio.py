@@ -7,12 +7,16 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.io import wavfile
 
-from thmm_ext.speech import FrontEnd, audio, choose_sample_rate, read_audio, segment_corpus
+from thmm_ext.speech import FrontEnd, audio, choose_sample_rate, class_corpus, read_audio, segment_corpus
+
+OTHER_FILES = [("4.wma", "wmav2"), ("5.wv", "wavpack"), ("6.mov", "aac")]
 
 
 def encode(path, codec, samples, rate, layout="stereo", **options):
     with av.open(str(path), "w", options=options) as container:
-        stream = container.add_stream(codec, rate=rate, layout=layout, options={"strict": "experimental"})
+        stream = container.add_stream(
+            codec, rate=rate, layout=layout, options={"strict": "experimental", "b": "64k"}
+        )
         channels = np.repeat(samples, av.AudioLayout(layout).nb_channels)
         frame = av.AudioFrame.from_ndarray(channels[None], "flt", layout)
         frame.rate, frame.pts = rate, 0
@@ -194,3 +198,29 @@ def test_choosing_a_rate(wav):
 def test_the_package_is_light():
     code = "import sys, thmm_ext.speech; print({'torch', 'sklearn', 'pomegranate', 'av'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("codec", ["aac", "mp2", "ac3"])
+def test_a_bare_stream_is_not_late(tmp_path, codec):
+    sweep = (0.3 * np.sin(np.arange(16_000) ** 2 / 1e5)).astype(np.float32)
+    samples = read_audio(encode(tmp_path / f"a.{codec}", codec, sweep, 32_000, "mono")).samples
+    assert np.correlate(samples[:8000], sweep[:4000]).argmax() == 0
+
+
+def test_a_corpus_has_all_its_audio_whatever_the_suffix(tmp_path, wav, write, tone):
+    expected = [wav("a/1.wav"), wav("a/2"), wav("a/3.snd")]
+    expected += [encode(tmp_path / "a" / name, codec, tone(), 16_000) for name, codec in OTHER_FILES]
+    write("a/1.wav.bak", expected[0].read_bytes())
+    write("a/features.bin", np.random.default_rng(0).bytes(5000))
+    write("a/README", "Recorded in May.")
+    assert class_corpus(tmp_path)[0] == expected
+    for path in expected:
+        assert np.abs(np.fft.rfft(read_audio(path).samples, 16_000)).argmax() == pytest.approx(440, abs=1)
+        write(f"a/{path.stem}.lab", f"0.0 0.4 take{path.stem}")
+    assert [one.labels.transcript for one in segment_corpus(tmp_path)] == [[f"take{k}"] for k in range(1, 7)]
+
+
+def test_audio_that_cannot_be_read_is_listed_so_that_reading_names_it(tmp_path, wav, write):
+    expected = [wav("a/1.wav"), write("a/2.raw", bytes(900)), write("a/3.wma", "damaged")]
+    write("a/1.raw", bytes(900))
+    assert class_corpus(tmp_path)[0] == expected

@@ -24,11 +24,13 @@ MAX_RATE = 768_000
 MAX_AMPLITUDE = 2.0**32
 
 _BLOCK = 1 << 16
-_MP3_DELAY = 1105  # samples: 576 in LAME and the encoders that follow it, and 529 in every decoder
+# The samples by which the usual encoder and every decoder delay the audio: for MP3, LAME's 576 and then 529.
+_DELAYS = {"mp3": 1105, "mp2": 481, "aac": 1024, "ac3": 256, "eac3": 256}
 _MIRRORED = -0.5  # a correlation between channels
 _OPTIONS = {
     # Playlists (HLS, concat) are formats too: leaving them out keeps FFmpeg to the one file it was given.
-    "format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,nistsphere,aiff,au,caf,matroska",
+    "format_whitelist": "wav,w64,flac,ogg,mp3,mov,aac,nistsphere,aiff,au,caf,matroska,asf,amr,gsm,g722,qcp,dss,"
+    "ape,wv,tta,tak,shn,mpc,mpc8,ac3,eac3,dts,oma,dsf,voc,ircam,nsp,sox,avi,flv,mpeg,mpegts,rm,mxf",
     "protocol_whitelist": "file",
     "max_probe_packets": "1",  # or opening a WAV searches all of it for a hidden surround stream
 }
@@ -69,7 +71,9 @@ def read_audio(path: StrPath, sample_rate: int | None = None) -> Audio:
             buffer += _as_bytes(resampler.resample(None))
         _check_whole(path, stream, seconds)
     if not seconds:
-        raise ValueError(f"{path}: the recording is empty. Replace it or leave it out.")
+        raise ValueError(
+            f"{path}: the recording is empty, or none of it decodes. Convert it to WAV or leave it out."
+        )
     return Audio(np.frombuffer(buffer, np.float32), sample_rate, file_rate)
 
 
@@ -126,6 +130,13 @@ def read_sample_rate(path: StrPath) -> int:
     """The rate at which a file is stored."""
     with _open(path) as stream:
         return _file_rate(stream)
+
+
+def holds_audio(path: StrPath) -> bool:
+    """Whether the file opens as a recording, and its first samples decode."""
+    with suppress(ValueError), _open(path) as stream:
+        return next(_frames(stream), None) is not None
+    return False
 
 
 def _file_rate(stream: Any) -> int:
@@ -214,10 +225,11 @@ def _decode(stream: Any) -> Iterator[Any]:
 
 
 def _unstated_delay(stream: Any) -> int:
-    """The samples that precede an MP3's audio, less those that FFmpeg drops because a Xing header counts them."""
-    if not (stream.codec_context.name.startswith("mp3") and stream.container.format.name in ("mp3", "wav")):
+    """The samples that precede a bare stream's audio, less those that FFmpeg drops because a header counts them."""
+    if stream.container.format.name not in ("mp3", "wav", "aac", "ac3", "eac3"):
         return 0
-    return max(_MP3_DELAY - round((stream.start_time or 0) * stream.time_base * stream.codec_context.rate), 0)
+    stated = round((stream.start_time or 0) * stream.time_base * stream.codec_context.rate)
+    return max(_DELAYS.get(stream.codec_context.name.removesuffix("float"), 0) - stated, 0)
 
 
 def _frames(stream: Any) -> Iterator[Any]:

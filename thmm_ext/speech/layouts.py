@@ -3,16 +3,30 @@
 import os
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from thmm_ext.speech import timit
-from thmm_ext.speech.audio import StrPath
+from thmm_ext.speech.audio import StrPath, holds_audio
 from thmm_ext.speech.segments import normalized
 
-_SUFFIXES = "wav wave w64 flac ogg oga opus mp3 m4a mp4 aac sph nist wv1 aif aiff aifc au caf webm"
+_SUFFIXES = (
+    "wav wave w64 flac ogg oga opus mp3 m4a mp4 aac sph nist wv1 aif aiff aifc au caf webm "
+    "wma amr awb 3gp 3ga gsm g722 dss ds2 ape wv tta shn mpc mp2 m4b mka ac3 spx voc"
+)
 AUDIO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
-_UNREAD = (".wma", ".amr", ".3gp", ".ape", ".wv", ".gsm", ".raw", ".pcm")  # audio in other formats
+_HEADERLESS = (
+    ".raw",
+    ".pcm",
+    ".ul",
+    ".al",
+    ".ulaw",
+    ".alaw",
+    ".sln",
+    ".vox",
+)  # reading will refuse each by name
+_PROBES = 20  # files with no audio in them, after which a suffix that gave none is no longer tried
 _SPLIT_FOLDERS = {
     "train": ("train", "training", "enroll"),
     "dev": ("dev", "val", "valid", "validation"),
@@ -50,15 +64,7 @@ def class_corpus(root: StrPath, split: str | None = None) -> tuple[list[Path], l
             f"Left out {len(paths) - len(inside)} recording(s) in no class folder, such as {loose}.",
             stacklevel=2,
         )
-    names = [path.parts[len(folder.parts)] for path in inside]
-    for other in sorted(set(os.listdir(folder)).difference(names)):
-        if not other.startswith(".") and (folder / other).is_dir():
-            unread = next((path for path in walk(folder / other) if path.suffix.lower() in _UNREAD), None)
-            if unread is not None:
-                raise ValueError(
-                    f"{unread}: its class has no recording that can be read. Convert them to WAV."
-                )
-    return inside, [normalized(name) for name in names]
+    return inside, [normalized(path.parts[len(folder.parts)]) for path in inside]
 
 
 def splits(root: StrPath) -> list[str]:
@@ -96,12 +102,37 @@ def find_audio(root: StrPath) -> list[Path]:
     """Every recording under `root`, in name order."""
     if not os.path.isdir(root):
         raise ValueError(f"{root}: there is no such folder. Give the folder that holds the recordings.")
-    paths = [path for path in walk(Path(root)) if path.suffix.lower() in AUDIO_SUFFIXES]
+    paths = audio_among(list(walk(Path(root))))
     if not paths:
         raise ValueError(
             f"{root}: found no recordings. Give a folder of WAV, FLAC, Ogg, MP3, M4A or SPHERE files."
         )
     return paths
+
+
+def audio_among(files: list[Path]) -> list[Path]:
+    """The recordings, known by their suffix or else by their contents.
+
+    Beside a.wav, a file such as a.mov, a.raw or a.wav.bak is taken for its source or its copy.
+    """
+    known = {path for path in files if path.suffix.lower() in AUDIO_SUFFIXES}
+    names = known | {path.with_suffix("") for path in known}
+    misses: Counter[str] = Counter()
+    hits = {""}  # files with no suffix are of no one kind
+    for path in files:
+        suffix = path.suffix.lower()
+        if (
+            (misses[suffix] >= _PROBES and suffix not in hits)
+            or path in known
+            or path.with_suffix("") in names
+        ):
+            continue
+        if suffix in _HEADERLESS or holds_audio(path):
+            known.add(path)
+            hits.add(suffix)
+        else:
+            misses[suffix] += 1
+    return [path for path in files if path in known]
 
 
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from thmm_ext.speech.audio import read_sample_rate
 from thmm_ext.speech.ctm import ctm_name, read_ctm
 from thmm_ext.speech.labels import read_labels, read_mlf
-from thmm_ext.speech.layouts import AUDIO_SUFFIXES, walk
+from thmm_ext.speech.layouts import AUDIO_SUFFIXES, audio_among, walk
 from thmm_ext.speech.segments import Labels, normalized
 
 # The formats that we write come late, so that predictions saved in a corpus do not displace its labels.
@@ -37,10 +37,10 @@ class LabelIndex:
         # What the command line wrote is no reference, unless `labels` names it as one.
         files = [path for path in found if not _is_output(path, ignored)]
         self._root, self._resolved = root, root.resolve()
-        audio = [path for path in files if path.suffix.lower() in AUDIO_SUFFIXES]
+        audio = audio_among(files)
         audio_folders = {path.parent for path in audio}
         # A shortened name that fits two recordings, in any split, identifies neither.
-        keys = set() if labels is not None else set(map(_key, audio))
+        keys = set() if labels is not None else {_key(path.with_suffix("")) for path in audio}
         uses = Counter(short for key in keys for short in {*_near(key), *_endings(key)})
         self._shared = {short for short, count in uses.items() if count > 1}
         if labels is not None:
@@ -71,7 +71,7 @@ class LabelIndex:
 
     def candidates(self, audio: Path) -> Iterator[Labels]:
         """The recording's labels in each format that has some, in order of preference."""
-        key = _key(self._resolved / audio.relative_to(self._root))
+        key = _key(self._resolved / audio.relative_to(self._root).with_suffix(""))
         for suffix in SUFFIXES:
             if suffix in self._masters:
                 entries = self._master_entries(suffix)
@@ -92,7 +92,7 @@ class LabelIndex:
 
     def files(self, audio: Path) -> Iterator[Path]:
         """Every file that may hold labels of the recording, whether or not they are the ones used."""
-        key = _key(self._resolved / audio.relative_to(self._root))
+        key = _key(self._resolved / audio.relative_to(self._root).with_suffix(""))
         for suffix in SUFFIXES:
             yield from self._beside.get((suffix, key), ())
             for name in _endings(key) if self._given else _near(key):
