@@ -104,3 +104,27 @@ def test_it_trains_the_models_of_segments_with_the_frames_before_them():
     trained = train_mmi(models, segments, labels, iterations=2)
     logs = log_softmax(trained.scale * score_per_class(trained.models, segments), axis=1)
     assert trained.objective[0] < trained.objective[-1] == approx(logs[np.arange(20), labels].mean())
+
+
+def test_probabilities_are_still_calibrated_afterwards():
+    classifier, (X, y) = te.SequenceClassifier(Normal()).fit(*sticky(100)), sticky(1000, seed=2)
+    probabilities = classifier.fit_mmi(*sticky(100)).predict_proba(X)
+    assert probabilities.max(axis=1).mean() == approx(np.mean(probabilities.argmax(axis=1) == y), abs=0.1)
+
+
+def test_too_little_data_to_calibrate_on_leaves_the_temperature():
+    X, y = sticky(100)
+    before = (classifier := te.SequenceClassifier(Normal()).fit(X, y)).calibration_
+    assert classifier.fit_mmi(X[:20], y[:20]).calibration_ == before and before.temperature != 1
+
+
+def test_a_calibration_of_ones_own_outlasts_it():
+    classifier = te.SequenceClassifier(Normal(), calibration=None).fit(*sticky(100))
+    before = classifier.calibrate(*sticky(100, seed=1)).calibration_
+    assert classifier.fit_mmi(*sticky(100)).calibration_ == before and before.temperature != 1
+
+
+def test_it_can_still_verify_afterwards():
+    (X, y), (X_test, y_test) = corpus(30, "abc", apart=2), corpus(30, "abc", apart=2, seed=1)
+    classifier = te.SequenceClassifier(Normal(), adapt=True).fit(X, y).fit_mmi(X, y)
+    assert np.mean(classifier.verify(X_test, y_test) > 0) > 0.8

@@ -1,7 +1,7 @@
 """Classifying whole sequences with one generative model per class."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -13,12 +13,12 @@ from thmm_ext.classify.calibration import Calibration, calibration_if_needed, fi
 from thmm_ext.classify.errors import atomic
 from thmm_ext.classify.sequence import mmi, per_class, ubm
 from thmm_ext.classify.sequence.base import ScoringClassifier
-from thmm_ext.classify.sequence.data import ClassData, aligned, from_labels, from_sources, weighted
-from thmm_ext.classify.sequence.held_out import held_out_scores
+from thmm_ext.classify.sequence.data import ClassData, aligned, from_labels, from_sources, in_memory, weighted
+from thmm_ext.classify.sequence.held_out import held_out_scores, sample_of
 from thmm_ext.classify.sequence.per_class import Scored
 from thmm_ext.classify.sequence.verification import TrialScores, Verifier, feature_ranges
 from thmm_ext.inference import arguments
-from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.columns import Columns
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.base import SequenceModel
@@ -103,7 +103,10 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         scale: float | None = None,
         parts: Any = mmi.PARTS,
     ) -> Self:
-        """Train the fitted models further by maximum mutual information. Calibration and threshold are reset.
+        """Train the fitted models further by maximum mutual information. Then calibrate them again.
+
+        That takes `calibration="held-out"`, and half as many sequences of each class as it was fitted on. Otherwise
+        the temperature stays as it was, and `verify` and `identify` need `fit_threshold` again.
 
         Parameters
         ----------
@@ -112,11 +115,18 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         parts : what to update, named as in `adapt`.
         """
         batch = self._packed(X, sample_weight)
-        data = weighted(batch, encode_known(y, len(batch), self.classes_))
-        trained = mmi.train_mmi(self.models_, *data, log(self.class_prior_), iterations, scale, parts)
-        self.models_, self.mmi_objective_ = trained.models, trained.objective
-        self.calibration_, self.threshold_, self.out_of_set_ = Calibration(), None, None
-        return self
+        batch, labels = weighted(batch, encode_known(y, len(batch), self.classes_))
+        scale = self._train_mmi(batch, labels, iterations, scale, parts)
+        self.threshold_, self.out_of_set_ = None, None
+        data = in_memory(batch, labels, len(self.classes_), self.classes_.tolist())
+
+        def train(part: ClassData) -> SequenceClassifier:
+            refitted = self._refitted(part, self.background_)
+            refitted._train_mmi(*sample_of(part, range(len(part))), iterations, scale, parts)
+            return refitted
+
+        # Models trained on much less than these were would say little about them.
+        return self._cross_validate(data, train) if (2 * data.counts >= self.class_count_).all() else self
 
     def calibrate(self, X: Any, y: Any) -> Self:
         """Fit the temperature of `predict_proba` on held-out sequences."""
@@ -137,12 +147,23 @@ class SequenceClassifier(Verifier, ScoringClassifier):
     def _fit(self, data: ClassData, background: Any) -> Self:
         self._check_arguments()
         self._fit_models(data, background)
+        background = background if background is None or background is True else self.background_
+        return self._cross_validate(data, lambda part: self._refitted(part, background))
+
+    def _refitted(self, data: ClassData, background: Any) -> Self:
+        return copy.copy(self).set_params(priors=None)._fit_models(data, background)
+
+    def _train_mmi(self, batch: Batch, labels: IndexArray, *options: Any) -> float:
+        """Return the acoustic scale that was used."""
+        trained = mmi.train_mmi(self.models_, batch, labels, log(self.class_prior_), *options)
+        self.models_, self.mmi_objective_ = trained.models, trained.objective
+        return trained.scale
+
+    def _cross_validate(self, data: ClassData, train: Callable[[ClassData], Any]) -> Self:
+        """Fit the calibration and the threshold on sequences that are held out from `train`."""
         if self.calibration is None or len(data) < 2:
             return self
-        background = background if background is None or background is True else self.background_
-        scored, labels, refitted = held_out_scores(
-            self, data, lambda part: copy.copy(self).set_params(priors=None)._fit_models(part, background)
-        )
+        scored, labels, refitted = held_out_scores(self, data, train)
         if len(labels):
             scores = np.where(np.isin(np.arange(len(data)), refitted), scored.scores, -np.inf)
             self.calibration_ = calibration_if_needed(scores, scored.lengths, labels, log(self.class_prior_))

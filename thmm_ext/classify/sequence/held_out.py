@@ -1,6 +1,6 @@
 """Cross-validation scores of a `SequenceClassifier`, on which it calibrates itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -24,7 +24,7 @@ def held_out_scores(
     rng, with_ubm = np.random.default_rng(0), classifier.background_ is not None
     classes = np.sort(rng.permutation(len(data))[: max(MIN_CLASSES, int(SHARE_OF_CLASSES * len(data)))])
     others, names = np.delete(np.arange(len(data)), classes), [data.names[k] for k in classes]
-    sample = Labelled.join([_sample(data, k, code) for code, k in enumerate(classes)]).deduplicated()
+    sample = sample_of(data, classes).deduplicated()
     if ergodic := not _is_left_right(classifier.models_[0]):
         sample = sample.divided()
 
@@ -50,6 +50,11 @@ def held_out_scores(
     # Where even a sequence's own class rules it out, no scale can help.
     usable = np.isfinite(found.scores[np.arange(len(labels)), labels]) & (classifier.class_prior_[labels] > 0)
     return Scored(*(field[usable] for field in found)), labels[usable], classes
+
+
+def sample_of(data: ClassData, classes: Iterable[int]) -> Labelled:
+    """Up to `CLASS_FRAMES` of each of these classes, labelled by their place among them."""
+    return Labelled.join([_sample(data, k, code) for code, k in enumerate(classes)])
 
 
 def _sample(data: ClassData, k: int, code: int) -> Labelled:
