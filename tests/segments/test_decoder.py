@@ -117,3 +117,29 @@ def test_a_long_pause_is_one_segment_though_it_passes_through_its_states_again(m
     X, y = [[breath(), *own, breath()] for own in train.X], [["sil", *own, "sil"] for own in train.y]
     frames = np.concatenate([breath(), breath(), breath(), *X[0]])
     assert Decoder(SegmentClassifier(models["hmm"]).fit(X, y)).predict([frames]) == [y[0]]
+
+
+def test_a_label_that_begins_and_ends_every_utterance_need_not_be_silence(models, corpus):
+    train, test = corpus(20, 0), corpus(1, 1, noise=0.2)
+    examples = dict(zip(test.y[0], test.X[0], strict=True))
+    y = [["a", *(label for label in labels if label != "a"), "a"] for labels in train.y]
+    own = [examples | dict(zip(*one, strict=True)) for one in zip(train.y, train.X, strict=True)]
+    X = [[segments[label] for label in labels] for labels, segments in zip(y, own, strict=True)]
+    said = ["a", "a", "a", "b", "c", "a"]
+    frames = np.concatenate([examples[label] for label in said])
+    assert Decoder(SegmentClassifier(models["hmm"]).fit(X, y)).predict([frames]) == [said]
+
+
+@pytest.mark.parametrize(
+    ("name", "framing", "silent"),
+    [
+        ("<SIL>", False, True),
+        ("", False, True),
+        ("pause", True, True),
+        ("pause", False, False),
+        (0, True, False),
+    ],
+)
+def test_which_labels_are_silence(name, framing, silent):
+    transcripts = [np.array([0, 1, 0] if framing else [1, 0, 1])]
+    assert (search.longest_runs(transcripts, [name, "a"]) < search.UNLIMITED).tolist() == [silent, False]

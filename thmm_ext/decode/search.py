@@ -20,6 +20,9 @@ BEAM = 6.0  # in nats of the language model
 WINDOW = 4000  # frames searched at once, which bounds the memory
 MARGIN = 300  # frames at a window's end whose boundaries are left to the next window
 UNLIMITED = np.iinfo(np.int64).max
+# Labels in lower case, without brackets or underscores around them.
+SILENCE = ("", "sil", "pau", "h#", "p:")
+MAYBE_SILENCE = ("silence", "silent", "pause", "sp", "#", "-")
 
 
 class DecoderWeights(NamedTuple):
@@ -197,12 +200,15 @@ class Search:
         return Path(labels[firsts], merged, means, sum(part.score for part in parts))
 
 
-def longest_runs(transcripts: list[IndexArray], n_labels: int) -> IndexArray:
+def longest_runs(transcripts: list[IndexArray], classes: list[Any]) -> IndexArray:
     """The most times in a row that each label may be recognised. Only silence has a limit: that of training.
 
     A long pause passes through the states of silence again and again, and would come out as many segments.
-    Silence is a label that both begins and ends most utterances, and is usually followed by another label.
+    Frames cannot tell that from a label said several times, so silence is known by its name. A name that may
+    also be a word or a sound counts if it begins and ends most utterances, and is usually followed by another.
     """
+    n_labels = len(classes)
+    names = [label.lower().strip("<>[]()!_") if isinstance(label, str) else None for label in classes]
     longest, runs = np.ones(n_labels, np.int64), np.zeros(n_labels)
     for labels in transcripts:
         for label, run in groupby(labels.tolist()):
@@ -211,4 +217,6 @@ def longest_runs(transcripts: list[IndexArray], n_labels: int) -> IndexArray:
     several = [labels for labels in transcripts if len(labels) > 2]
     framing = np.bincount([labels[0] for labels in several if labels[0] == labels[-1]], minlength=n_labels)
     counts = np.bincount(np.concatenate(transcripts), minlength=n_labels)
-    return np.where((2 * framing > len(several)) & (2 * runs > counts), longest, UNLIMITED)
+    frames_speech = (2 * framing > len(several)) & (2 * runs > counts)
+    silent = [name in SILENCE or (name in MAYBE_SILENCE and frames_speech[k]) for k, name in enumerate(names)]
+    return np.where(silent, longest, UNLIMITED)

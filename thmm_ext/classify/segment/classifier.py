@@ -210,7 +210,7 @@ class SegmentClassifier(NamedModels):
         self.language_ = self.bigram_ = NGram.estimate(transcripts, n, self.order, smoothing)
         if self.order > 2 or not smoothing:
             self.bigram_ = NGram.estimate(transcripts, n, min(self.order, 2), smoothing or 1.0)
-        self.longest_runs_ = longest_runs(transcripts, n)
+        self.longest_runs_ = longest_runs(transcripts, self.classes_.tolist())
 
     def _settings(self) -> Settings:
         rule = arguments.choice("rule", self.rule, (*RULES, LIKELIHOOD))
