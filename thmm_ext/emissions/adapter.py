@@ -115,12 +115,13 @@ def _takes_gradient_steps(module: Any) -> bool:
     return layers or any(isinstance(value, torch.optim.Optimizer) for value in vars(module).values())
 
 
-def _own_parameters(module: Any) -> dict[str, torch.Tensor]:
-    """Those that are not frozen, less the ones of `initial`, which is an emission in its own right."""
+def trained_tensors(module: Any, frozen_too: bool = False) -> dict[str, torch.Tensor]:
+    """The Parameters that are not frozen, less the ones of `initial`, which is an emission in its own right."""
     return {
         name: tensor
         for name, tensor in module.named_parameters()
-        if not (name.endswith("_device") or name.startswith("initial.") or getattr(tensor, "frozen", False))
+        if not (name.endswith("_device") or name.startswith("initial."))
+        and (frozen_too or not getattr(tensor, "frozen", False))
     }
 
 
@@ -157,13 +158,13 @@ class Adapter(Family):
         frozen = bool(reader.get(module, "frozen", False)) or scope.inertia == 1
         has_parameters = getattr(module, "has_parameters", stock.is_initialized(module))
         trained = hasattr(module, "summarize") and not (frozen and has_parameters)
-        own = {} if frozen else _own_parameters(module)
+        own = {} if frozen else trained_tensors(module)
         settings = {
             "module": reader.module(module, scope, own if trained else {}, _takes_gradient_steps(module)),
             "order": order,
             "trained": trained,
             "symbols": isinstance(module, Categorical),
-            "sizes": {id(tensor): tensor.numel() for tensor in own.values()},
+            "frozen": frozen,
         }
         return Node(cls, scope, {}, settings)
 

@@ -151,6 +151,11 @@ def _kind_of(cls: type) -> type[Group]:
     return next(_KINDS[base] for base in cls.__mro__ if base in _KINDS and is_plain(base))
 
 
+def base_kind(cls: type) -> type[Group]:
+    """The class that would read a distribution if it overrode no methods."""
+    return next(_KINDS[base] for base in cls.__mro__ if base in _KINDS)
+
+
 def read_emission(module: Any, reader: Reader, scope: Scope) -> Node:
     """The node of any distribution or module."""
     if (key := (id(module), *scope[1:])) not in reader.nodes:

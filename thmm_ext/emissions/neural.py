@@ -42,6 +42,13 @@ class NeuralNormal(ConditionalEmission):
         self.has_parameters = False
         self._held: list[tuple[torch.Tensor, ...]] = []
 
+    @property
+    def n_parameters(self) -> int:
+        """The network's weights. The buffers only rescale them, or repeat the linear term."""
+        return sum(
+            weights.numel() for weights in (self.hidden, self.output) if not getattr(weights, "frozen", False)
+        )
+
     def log_probability(self, X: torch.Tensor, past: torch.Tensor) -> torch.Tensor:
         means, logs = self._predict(past)
         return -(0.5 * ((X - means) / logs.exp()).square() + logs + 0.5 * math.log(2 * math.pi)).sum(1)

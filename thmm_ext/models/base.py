@@ -10,9 +10,11 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from thmm_ext.emissions.own_parameters import own_parameters
 from thmm_ext.emissions.stock import Distribution
 from thmm_ext.inference import arguments
 from thmm_ext.inference.autograd import requires_grad
@@ -22,8 +24,9 @@ from thmm_ext.inference.statistics import Statistics, total
 from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models import cloning
+from thmm_ext.models.counting import count_free
+from thmm_ext.models.summary.table import summary
 from thmm_ext.parameters import modules, origins
-from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.update import Rule
 from thmm_ext.training.adaptation import RELEVANCE, MaximumAPosteriori, held_parameters
@@ -169,13 +172,13 @@ class SequenceModel(Distribution):
 
     @property
     def n_parameters(self) -> int:
-        """The number of free parameters: one that is tied counts once, and one that is frozen not at all."""
+        """The number of free parameters: one that is tied counts once, and one that is frozen not at all.
+
+        Nor does a probability that was given as 0. An emission that learns plain numbers, not torch Parameters,
+        must say how many in an attribute `n_parameters`.
+        """
         self._record()
-        parameters = self._read().parameters
-        sizes = {
-            key: n for node in parameters.root.walk() for key, n in node.settings.get("sizes", {}).items()
-        }
-        return Coordinates(parameters).size + sum(sizes.values())
+        return count_free(self._read(), self._origins)
 
     def log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
         """The log-likelihood of each sequence, (sequences,) in float64. It is differentiable unless `X` is a source."""
@@ -204,6 +207,36 @@ class SequenceModel(Distribution):
         source = as_source(X, self.d, columns=self.columns or UNNAMED)
         frames = sum(source.map(_count_frames))
         return self.n_parameters * math.log(frames) - 2 * self.score(source)
+
+    def summary(
+        self, X: Any, sample_weight: Any = None, priors: Any = None, *, level: float = 0.95
+    ) -> pd.DataFrame:
+        """The parameters, with standard errors from the observed information and confidence intervals.
+
+        Parameters
+        ----------
+        X, sample_weight, priors : as they were given to `fit`. A weight counts as that many copies of a sequence.
+        level : the intervals' coverage. They are symmetric in the logit of a probability, and in the log of a
+            variance or a rate.
+
+        Returns
+        -------
+        A pandas DataFrame with a row for each entry, such as "edges[0, 1]" or "distributions[0].means[0]", and the
+        columns `estimate`, `std_error`, `lower`, `upper` and `note`. Probabilities are not logs. Where there is no
+        error, it and the interval are missing, and `note` says why: "frozen", "fixed by the model",
+        "on a boundary", "not identified" or "not at a maximum".
+        """
+        if not 0 < arguments.amount("level", level) < 1:
+            raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level}.")
+        self._record()
+        parameters = self._read().parameters
+        if parameters.root.settings.get("scoring") == "chain":
+            raise ValueError(
+                'Standard errors need the likelihood, which scoring="chain" is not. Leave that out.'
+            )
+        own = [each for _, found in own_parameters(parameters, self._origins) for each in found]
+        source = as_source(X, parameters.n_features, sample_weight, priors, self.columns or UNNAMED)
+        return summary(parameters, own, source, level)
 
     # Training
 

@@ -59,10 +59,10 @@ def _digest(value: Any, inside: Collection[int]) -> int | None:
     return zlib.crc32(written.getvalue())
 
 
-def _holder(module: Module, dotted: str) -> tuple[Module | None, str]:
+def holder_of(module: Module, dotted: str) -> tuple[Module | None, str]:
     for name, part in parts(module).items():
         if dotted.startswith(f"{name}."):
-            return _holder(part, dotted[len(name) + 1 :])
+            return holder_of(part, dotted[len(name) + 1 :])
     return None if "." in dotted else module, dotted
 
 
@@ -73,7 +73,7 @@ def checksum(module: Module, names: Iterable[str] | None = None) -> int:
     """
     inside, found = set(map(id, walk(module))), list[Any]()
     for dotted in sorted(attributes_of(module) if names is None else names):
-        holder, name = _holder(module, dotted)
+        holder, name = holder_of(module, dotted)
         if not name.startswith("_") and name not in ("training", "d", "name"):
             value: Any = None if holder is None else attributes_of(holder).get(name)
             whole = isinstance(value, Module) and id(value) in inside
@@ -117,7 +117,7 @@ def differences(modules: Sequence[Module], twins: Sequence[Module], apart: Colle
         for dotted, value in own.items():
             if value and isinstance(value[0], Optimizer):
                 theirs: Any = value[0]
-                holder, name = _holder(module, dotted)
+                holder, name = holder_of(module, dotted)
                 ours: Any = getattr(holder, name, None)
                 if type(ours) is type(theirs) and _trained_by(theirs, memo) == _trained_by(ours, {}):
                     memo[id(theirs)], value[0] = ours, (state := theirs.state_dict())
@@ -144,7 +144,7 @@ def _trained_by(optimizer: Any, memo: dict[int, Any]) -> list[list[int]]:
 def apply(module: Module, changes: Changes) -> None:
     """Parameters, optimisers and all that has not changed stay the objects that the caller knows."""
     for dotted, value in changes.items():
-        holder, name = _holder(module, dotted)
+        holder, name = holder_of(module, dotted)
         if holder is None:
             continue
         ours: Any = attributes_of(holder).get(name)

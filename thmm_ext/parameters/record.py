@@ -96,6 +96,12 @@ class Parameters:
             self.replace(missing, root=self.root) if missing else self
         )  # a field, for they bring new shapes
 
+    def extended(self, slots: tuple[Slot, ...], values: list[Any]) -> Self:
+        """The record with more slots, which none of its nodes uses."""
+        new = self.replace(slots=self.slots + slots)
+        new.values += tuple(values)
+        return new
+
     def with_inertia(self, inertia: Callable[[int, Slot], float]) -> Self:
         """A record in which each slot has the inertia that this gives for its number and itself."""
         return self.replace(slots=tuple(s._replace(inertia=inertia(i, s)) for i, s in enumerate(self.slots)))

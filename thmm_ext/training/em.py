@@ -14,7 +14,7 @@ from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.columns import SymbolColumn, called, symbol_columns
-from thmm_ext.inference.statistics import Statistics
+from thmm_ext.inference.statistics import Statistics, total
 from thmm_ext.inference.threads import in_parallel, stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.parameters.modules import copied
@@ -118,12 +118,38 @@ class Trainable(Parameters):
     def scored(self, batch: Batch, *options: Any) -> tuple[Float64Array, Statistics]:
         """`expect`, with "log_likelihood" and "frames" among the sums."""
         scores, statistics = self.expect(as_batch(batch, self.n_features), *options)
-        terms = (
-            scores if batch.weights is None else scores[batch.weights > 0] * batch.weights[batch.weights > 0]
-        )
-        statistics["log_likelihood"] = terms.item() if len(terms) == 1 else float(terms.sum())
+        statistics["log_likelihood"] = _weighted_sum(scores, batch)
         statistics["frames"] = batch.weighted_frames
         return scores, statistics
+
+    def weighted_score(self, batch: Batch) -> float:
+        return _weighted_sum(self.score(batch), batch)
+
+    def differentiated(self, source: Source, slots: list[int]) -> tuple[float, dict[int, Float64Array]]:
+        """The log-likelihood of all the data, and its exact gradient by the value of each of these slots."""
+        sums = total(source.map(partial(self._differentiated, slots)))
+        return sums["log_likelihood"], {slot: sums[str(slot)] for slot in slots}
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _differentiated(self, slots: list[int], batch: Batch) -> Statistics:
+        tensors: list[Any] = [None if value is None else torch.tensor(value) for value in self.values]
+        wanted = [tensors[slot].requires_grad_() for slot in slots]
+        scores = self.tracked(tensors, batch, batch).cpu()
+        sums = Statistics(log_likelihood=_weighted_sum(scores.numpy(force=True), batch))
+        if wanted:
+            weights = torch.ones_like(scores) if batch.weights is None else torch.tensor(batch.weights)
+            gradients = torch.autograd.grad(scores, wanted, weights, materialize_grads=True)
+            sums.update({str(slot): part.numpy() for slot, part in zip(slots, gradients, strict=True)})
+        return sums
+
+    def log_prior(self, statistics: Statistics) -> float:
+        """What smoothing adds to the log-likelihood in the objective of training."""
+        return 0.0
+
+    def implied(self) -> dict[int, Float64Array]:
+        """By slot, the parameters that are not stored because they follow from others."""
+        return {}
 
     def statistics(self, batch: Batch, exact: bool = False) -> Statistics:
         return self.scored(batch, exact)[1]
@@ -134,6 +160,11 @@ class Trainable(Parameters):
         for module in modules:
             stock.forget_sums(module)
         return modules
+
+
+def _weighted_sum(scores: Float64Array, batch: Batch) -> float:
+    terms = scores if batch.weights is None else scores[batch.weights > 0] * batch.weights[batch.weights > 0]
+    return terms.item() if len(terms) == 1 else float(terms.sum())
 
 
 Record = TypeVar("Record", bound=Trainable)

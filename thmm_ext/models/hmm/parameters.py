@@ -75,6 +75,11 @@ class HMMParameters(MarkovParameters):
         tables = durations.defaults(new.value(root, "edges"), has_ends, root.settings["max_duration"])
         return new.filled({root.slots[name]: logs for name, logs in tables.items()})
 
+    def implied(self) -> dict[int, Any]:
+        if not self.root.settings["stationary"]:
+            return super().implied()
+        return super().implied() | {self.root.slots["starts"]: self.network("given").chain.starts.ravel()}
+
     def state_chain(self) -> Chain:
         """The chain of states alone, without their components or durations."""
         (outer := fixed.FixedTransitions(self, self.n_states)).check(self)

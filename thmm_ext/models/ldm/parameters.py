@@ -144,6 +144,18 @@ class LinearParameters(Trainable):
         """Of the log-likelihood, by each slot's value, from an E-step's statistics."""
         return dict(enumerate(gradient.derivatives(self.system, statistics)[: self._n_used]))
 
+    def differentiated(self, source: Source, slots: list[int]) -> tuple[float, dict[int, Float64Array]]:
+        """With the term that frees a diffuse likelihood of the state's basis."""
+        statistics = source.expectation(self)
+        value, by_slot = (
+            statistics["log_likelihood"] - statistics.get("left_out", 0.0),
+            self.gradient(statistics),
+        )
+        if (marginal := self._marginal(statistics)) is not None:
+            added, by_F, by_H = marginal.with_derivatives()
+            value, by_slot[0], by_slot[1] = value + added, by_slot[0] + by_F, by_slot[1] + by_H
+        return value, by_slot
+
     def maximize(self, statistics: Statistics) -> tuple[Self, float]:
         old, constraints, added = self.system.parameters, self._constraints(), 0.0
         term: first_state.Term | None = self._marginal(statistics)

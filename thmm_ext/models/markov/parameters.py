@@ -18,6 +18,7 @@ from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.updates import STARVED
 from thmm_ext.models.markov import estimators
 from thmm_ext.models.markov.network import Network
+from thmm_ext.models.markov.transitions import ComponentTransitions
 from thmm_ext.parameters import attributes
 from thmm_ext.parameters.probabilities import log
 from thmm_ext.parameters.record import Node
@@ -158,6 +159,14 @@ class MarkovParameters(Trainable):
     def maximize(self, statistics: Statistics) -> tuple[Self, float]:
         update = self._collected(statistics)
         return update.finish(), update.log_prior
+
+    def log_prior(self, statistics: Statistics) -> float:
+        return self.maximize(statistics)[1]
+
+    def implied(self) -> dict[int, Float64Array]:
+        mixtures = (node for node in self.root.walk() if node.settings.get("temporal"))
+        chains = (ComponentTransitions(node) for node in mixtures)
+        return {own.node.slots["starts"]: own.logs(self)[0] for own in chains if own.stationary}
 
     def revise(self, anchor: Self, observed: Sequence[Statistics], rule: Rule) -> Self:
         update, *others = (self._collected(statistics, smoothed=False) for statistics in observed)

@@ -1,0 +1,1 @@
+"""Standard errors and intervals of a model's parameters, from the observed information."""

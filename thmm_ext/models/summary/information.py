@@ -1,0 +1,211 @@
+"""The observed information, by central differences of the gradient, and what it leaves undetermined.
+
+Steps and thresholds are in units of each coordinate's `scale`, its standard error if all others were known, so
+nothing depends on the units of the data.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+
+from thmm_ext._progress import progress
+from thmm_ext.inference.batch import Float64Array
+from thmm_ext.models.summary.likelihood import Likelihood
+
+STEP = 0.01  # of a central difference, in scales
+PROBE = 0.1  # the step, in scales, whose loss of likelihood measures the scale
+WIDEST = 30.0  # the scale of a log or a logit beyond which the data says nothing of it
+SOFT = 1e-4  # a curvature below this is measured again with longer steps, before it is believed
+SHORT = 0.5  # nats: a model that could gain more, and a hundredth for each parameter, is not at a maximum
+PASSES = 4
+
+
+class Uncertainty(NamedTuple):
+    """Directions are the columns of (coordinates, any) arrays."""
+
+    vector: Float64Array  # where it was measured
+    steps: Float64Array  # (coordinates,): short enough for a difference
+    root: Float64Array  # the covariance is root @ root.T
+    flat: Float64Array  # directions along which the likelihood does not fall, each at least a standard error long
+    bound: np.ndarray  # (coordinates,): which lie on a boundary
+    at_maximum: bool
+
+
+def uncertainty(likelihood: Likelihood) -> Uncertainty:
+    with np.errstate(all="ignore"):
+        return _Measurement(likelihood).run()
+
+
+class _Measurement:
+    def __init__(self, likelihood: Likelihood) -> None:
+        self.likelihood, self.vector, size = likelihood, likelihood.start, likelihood.size
+        self.axes, self.powers = np.eye(size), likelihood.powers
+        self.scales, self.responds = self._scales()
+        self.steps = STEP * np.where(self.powers > 0, np.minimum(self.scales, 1), self.scales)
+        self.prior_slope, self.prior_curvature = self._prior()
+        self.bound, self.free = np.zeros(size, bool), np.ones(size, bool)
+
+    def run(self) -> Uncertainty:
+        """Away from the very maximum, a direction that changes nothing has a curvature of the gradient's size.
+        So where a curvature is that small, climb the rest of the way and measure again."""
+        gained, allowed = 0.0, SHORT + 0.01 * self.likelihood.size
+        for last in np.arange(PASSES) == PASSES - 1:
+            basis, information, slope, at_rest = self._along_axes()
+            noise = np.abs(information - information.T).max(initial=0)
+            information = (information + information.T) / 2
+            (curvatures, turns), soft = np.linalg.eigh(information), min(max(SOFT, 10 * noise), 0.01)
+            slopes = turns.T @ slope
+            if not at_rest or slopes**2 @ (1 / (np.abs(curvatures) + 0.1)) / 2 > 4 * allowed:
+                return self._result(basis[:, :0], basis[:, :0], False)
+            firm, length = curvatures > soft, float(np.linalg.norm(slopes))
+            newton = basis @ turns[:, firm] @ (slopes[firm] / curvatures[firm])
+            left = np.linalg.norm(slopes[firm])
+            doubtful = (curvatures < 3 * length + soft).any() or (np.abs(newton) * self.powers > 0.3).any()
+            if last or left < SOFT or not doubtful:
+                gained += 0.0 if doubtful else slopes**2 @ (1 / curvatures) / 2
+                break
+            gained += self._climb(basis @ turns[:, firm] / np.sqrt(curvatures[firm] + length / 100))
+            if gained > allowed:
+                break
+        if gained > allowed:
+            return self._result(basis[:, :0], basis[:, :0], False)
+        return self._result(*self._resolve(basis, information, soft), True)
+
+    def _result(self, root: Float64Array, flat: Float64Array, top: bool) -> Uncertainty:
+        idle = ~self.free & ~self.bound
+        flat = np.hstack([flat, (self.axes * self.steps / STEP)[:, idle]])
+        return Uncertainty(self.vector, self.steps, root, flat, self.bound, top)
+
+    # Scales
+
+    def _scales(self) -> tuple[Float64Array, np.ndarray]:
+        """And whether the likelihood showed one."""
+        scales, found = np.ones(len(self.axes)), np.zeros(len(self.axes), bool)
+        here, slots = self.likelihood.value(self.vector), self.likelihood.slots
+        for i, axis in enumerate(self.axes):
+            value, logarithmic = abs(self.vector[i]), self.powers[i] > 0
+            step = 0.01 if logarithmic else min(1e-3 * value, 1e-3) or 1e-6
+            if i and found[i - 1] and slots[i - 1] == slots[i] and self.powers[i - 1] == self.powers[i]:
+                step = PROBE * scales[i - 1]
+            shortest, longest = 200 * np.spacing(value), 0.5 if logarithmic else np.inf
+            for _ in range(12):
+                step = float(np.clip(step, shortest, longest))
+                loss = abs(
+                    2 * here - sum(self.likelihood.value(self.vector + s * axis) for s in (step, -step))
+                )
+                ratio = float(np.clip(PROBE / np.sqrt(loss), 1e-3, 1e3))
+                if 0.3 < ratio < 3 or step == (longest if ratio > 1 else shortest):
+                    scales[i] = step * ratio / PROBE
+                    found[i] = scales[i] < WIDEST or not logarithmic
+                    break
+                step *= ratio
+        return scales, found
+
+    def _prior(self) -> tuple[Float64Array, Float64Array]:
+        """The slope and the curvature of the log prior along each axis. A smoothed fit maximises its sum with
+        the log-likelihood."""
+        log_prior, steps = self.likelihood.log_prior, self.steps
+        if abs(here := log_prior(self.vector)) < 1e-6:
+            return np.zeros(len(steps)), np.zeros(len(steps))
+        up, down = (
+            np.array([log_prior(self.vector + s) for s in sign * self.axes * steps]) for sign in (1, -1)
+        )
+        return (up - down) / (2 * steps), np.maximum(2 * here - up - down, 0) / steps**2
+
+    # Differences
+
+    def _gradient(self, vector: Float64Array) -> tuple[float, Float64Array]:
+        return self.likelihood.gradient(vector, self.steps / STEP)
+
+    def _smoothed(self, vector: Float64Array) -> tuple[float, Float64Array]:
+        """The objective of training, and its gradient."""
+        (value, gradient), moved = self._gradient(vector), vector - self.likelihood.start
+        pull = self.prior_curvature * moved
+        return value + float((self.prior_slope - pull / 2) @ moved), gradient + self.prior_slope - pull
+
+    def _representable(self, steps: Float64Array) -> Float64Array:
+        """Rows that can be added to the vector without rounding, which far from 0 would change them."""
+        return (self.vector + steps) - self.vector
+
+    def _falls(self, steps: Iterable[Float64Array]) -> Float64Array:
+        """The information times each step, as rows."""
+        falls = [self._gradient(self.vector - s)[1] - self._gradient(self.vector + s)[1] for s in steps]
+        return np.reshape(falls, (len(falls), len(self.axes))) / 2
+
+    def _along_axes(self) -> tuple[Float64Array, Float64Array, Float64Array, bool]:
+        """The free axes as columns of one scale each, the information and the objective's gradient in that basis,
+        and whether the objective is level along the other axes."""
+        gradient, first = self._gradient(self.vector)[1], self.vector is self.likelihood.start
+        slope = gradient + self.prior_slope - self.prior_curvature * (self.vector - self.likelihood.start)
+        which = np.flatnonzero(self.free)
+        steps = self._representable(self.axes[which] * self.steps)
+        rows = np.zeros(self.axes.shape)
+        rows[which] = self._falls(progress(steps, "Information")) / steps.sum(axis=1, keepdims=True)
+        own, bounded = rows.diagonal(), self.free & (self.powers > 0)
+        # Near a bound the likelihood is linear in the parameter, so slope and curvature in its log are alike.
+        pull = np.abs(gradient) * self.powers / np.abs(own)
+        linear = (pull > 0.75) & ((pull < 1.3) | (np.abs(gradient) > 1e-6)) & (np.abs(slope) < SHORT)
+        self.bound |= bounded & (linear | (first and self._floored(gradient)))
+        measured = np.abs(own) * self.scales**2
+        usable = np.isfinite(rows).all(axis=1) & (~bounded | (np.abs(own) > WIDEST**-2))
+        if first:
+            usable &= self.responds & (measured > 0.25) & (measured < 4)
+        self.free &= ~self.bound & usable & (self.prior_curvature <= np.abs(own) * 2)
+        at_rest = not (np.abs(slope * self.steps / STEP) > 3)[~self.free & ~self.bound].any()
+        basis = self.axes[:, self.free] / np.sqrt(np.abs(own[self.free]))
+        return basis, basis.T @ np.nan_to_num(rows) @ basis, basis.T @ np.nan_to_num(slope), at_rest
+
+    def _floored(self, gradient: Float64Array) -> np.ndarray:
+        """Which variances the likelihood would lower, but training does not."""
+        slots, frames = self.likelihood.whole.slots, self.likelihood.statistics["frames"]
+        variances = np.array(["cov" in slots[i].name for i in self.likelihood.slots], bool)
+        pressed = variances & (self.powers > 0) & ((gradient + self.prior_slope) * self.steps / STEP < -0.02)
+        # Without a floor, EM moves a log variance by at least twice its gradient for each frame.
+        return pressed & (self.likelihood.em_step() > 0.01 * gradient / frames) if pressed.any() else pressed
+
+    def _climb(self, directions: Float64Array) -> float:
+        """Go to the maximum along these directions, and return the gain."""
+        before = self._smoothed(self.vector)[0]
+
+        def loss(place: Float64Array) -> tuple[float, Float64Array]:
+            value, gradient = self._smoothed(self.vector + directions @ place)
+            valid = np.isfinite(value + gradient.sum())
+            return (before - value, -gradient @ directions) if valid else (np.inf, 0 * place)
+
+        options = {"gtol": 1e-6, "maxiter": 40}
+        best = minimize(loss, np.zeros(directions.shape[1]), jac=True, method="BFGS", options=options)
+        self.vector = self.vector + directions @ best.x
+        return -float(best.fun)
+
+    def _resolve(
+        self, basis: Float64Array, information: Float64Array, soft: float
+    ) -> tuple[Float64Array, Float64Array]:
+        """The root of the covariance, and the directions that are flat or curve upward.
+
+        A soft direction is flat, or else its parameters are nearly collinear, as a slope and an intercept are for
+        data far from 0. Longer steps tell which: only in the second case does a steady curvature appear.
+        """
+        scales, flat, rising = np.abs(basis).sum(axis=1), [basis[:, :0]], [basis[:, :0]]
+        for last in np.arange(7) == 6:
+            curvatures, turns = np.linalg.eigh(information)
+            basis, firm, upward = basis @ turns, curvatures > soft, curvatures < -10 * soft
+            root = basis[:, firm] / np.sqrt(curvatures[firm])
+            rising.append(basis[:, upward] / np.sqrt(-curvatures[upward]))
+            steps = self._representable(STEP * basis[:, ~firm & ~upward].T / np.sqrt(soft))
+            if not len(steps):
+                break
+            halves = self._representable(steps / 2)
+            falls = self._falls(steps)
+            long, short = (falls * steps).sum(axis=1), 4 * (self._falls(halves) * halves).sum(axis=1)
+            steady = (np.abs(long - short) < 0.05 * np.maximum(long, soft * STEP**2)) & (not last)
+            flat.append(steps[~steady].T)
+            basis = np.hstack([root, steps[steady].T / STEP])
+            information, k = np.eye(basis.shape[1]), root.shape[1]
+            information[k:] = falls[steady] @ basis / STEP
+            information[:k, k:] = information[k:, :k].T
+            information = (information + information.T) / 2
+        units = np.where(scales > 0, scales, 1)[:, None]
+        level = units * np.linalg.qr(np.hstack(flat) / units)[0] / np.sqrt(soft)
+        return root, np.hstack([level, *rising])

@@ -1,0 +1,143 @@
+"""The table that `summary` returns: the delta method, the intervals, and why an entry has no error."""
+
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit, logit, ndtri
+
+from thmm_ext.emissions.own_parameters import Own
+from thmm_ext.inference.batch import Float64Array
+from thmm_ext.models.summary.entries import (
+    LOG,
+    LOGIT,
+    Entries,
+    by_part,
+    entries_of,
+    indexed,
+    siblings,
+    values_of,
+)
+from thmm_ext.models.summary.information import WIDEST, Uncertainty, uncertainty
+from thmm_ext.models.summary.likelihood import Likelihood
+from thmm_ext.parameters.domains import Covariance
+from thmm_ext.training.em import Trainable
+from thmm_ext.training.sources import Source
+
+FROZEN, FIXED, BOUNDARY = "frozen", "fixed by the model", "on a boundary"
+NOT_IDENTIFIED, NO_MAXIMUM = "not identified", "not at a maximum"
+NEGLIGIBLE = 1e-8  # a probability this close to 0 or 1 is on the boundary
+ALIKE = 1e-4  # states whose parameters differ by less, in scales, are the same
+
+
+def summary(record: Trainable, own: list[Own], source: Source, level: float) -> pd.DataFrame:
+    likelihood = Likelihood(record, own, source)
+    whole, found = likelihood.whole, uncertainty(likelihood)
+    tables = entries_of(whole)
+    names = [name for table in tables for name in table.names]
+    links = np.concatenate([np.empty(0), *(table.links for table in tables)])
+    slots = np.repeat([table.slot for table in tables], [len(table.names) for table in tables]).astype(int)
+    estimates = _read(tables, whole)
+    frozen = np.array([slot.inertia == 1 for slot in whole.slots])
+    for i, slot in enumerate(whole.slots):
+        if slot.rest is not None:
+            frozen[slot.rest] |= frozen[i]
+    held = ~frozen & np.array([slot.inertia == 1 for slot in likelihood.coordinates.origin.slots])
+    spans = _spans(estimates, links)
+    extreme = held[slots] | (spans <= np.where(links == LOGIT, NEGLIGIBLE, 0))
+    alone = np.array([np.shape(value)[-1:] == (1,) for value in values_of(whole)])[slots] & (estimates == 1)
+    notes = np.select([frozen[slots], alone & extreme, extreme], [FROZEN, FIXED, BOUNDARY], "").astype(object)
+    errors, open_ = np.full(len(names), np.nan), np.flatnonzero(notes == "")
+    with np.errstate(all="ignore"):
+        jacobian, there = _jacobian(likelihood, tables, found, open_)
+        errors[open_] = np.linalg.norm(jacobian @ found.root, axis=1)
+        notes[open_] = _notes(jacobian, errors[open_], _spans(there, links[open_]), links[open_], found)
+        notes[open_[_singular(likelihood, found, names, slots)[open_]]] = BOUNDARY
+        resolution = np.zeros(len(names))
+        resolution[open_] = np.abs(jacobian) @ found.steps * 100 * ALIKE
+        notes[_identical(whole, names, estimates, resolution) & np.isin(notes, ["", NO_MAXIMUM])] = (
+            NOT_IDENTIFIED
+        )
+        errors[notes != ""] = np.nan
+        lower, upper = (
+            _moved(estimates, links, z * errors / spans) for z in ndtri([(1 - level) / 2, (1 + level) / 2])
+        )
+    columns = {"estimate": estimates, "std_error": errors, "lower": lower, "upper": upper, "note": notes}
+    return pd.DataFrame(columns, pd.Index(names, name="parameter")).iloc[by_part(names)]
+
+
+def _read(tables: list[Entries], record: Any) -> Float64Array:
+    values = values_of(record)
+    return np.concatenate([np.empty(0), *(table.read(values) for table in tables)])
+
+
+def _spans(values: Float64Array, links: np.ndarray) -> Float64Array:
+    """How far each value moves for one unit of its link."""
+    return np.select([links == LOG, links == LOGIT], [values, values * (1 - values)], 1.0)
+
+
+def _moved(values: Float64Array, links: np.ndarray, by: Float64Array) -> Float64Array:
+    return np.select(
+        [links == LOG, links == LOGIT], [values * np.exp(by), expit(logit(values) + by)], values + by
+    )
+
+
+def _jacobian(
+    likelihood: Likelihood, tables: list[Entries], found: Uncertainty, rows: np.ndarray
+) -> tuple[Float64Array, Float64Array]:
+    """(rows, coordinates), and those entries' values, where the information was measured."""
+
+    def read(vector: Float64Array) -> Float64Array:
+        return _read(tables, likelihood.record(vector))[rows]
+
+    jacobian = np.zeros((len(rows), likelihood.size))
+    for i, step in enumerate(np.diag(found.steps)):
+        up, down = found.vector + step, found.vector - step
+        jacobian[:, i] = (read(up) - read(down)) / (up[i] - down[i])
+    return jacobian, read(found.vector)
+
+
+def _notes(
+    jacobian: Float64Array, errors: Float64Array, spans: Float64Array, links: np.ndarray, found: Uncertainty
+) -> np.ndarray:
+    """Why each entry has no error, or ""."""
+    bounded = (links == LOG) | (links == LOGIT)
+    still = np.abs(jacobian) @ found.steps <= np.where(bounded, 1e-12 * spans, 0)
+    pressed = bounded & ~(np.abs(jacobian[:, found.bound]).sum(axis=1) < 0.5 * spans)
+    flat = np.linalg.norm(jacobian @ found.flat, axis=1) > 0.1 * errors
+    vague = ~(errors < np.where(bounded, WIDEST * spans, np.inf))
+    reasons = {
+        FIXED: still,
+        BOUNDARY: pressed | (found.at_maximum & ~flat & (errors == 0)),
+        NO_MAXIMUM: np.full(len(errors), not found.at_maximum),
+        NOT_IDENTIFIED: flat | vague,
+    }
+    return np.select(list(reasons.values()), list(reasons), "")
+
+
+def _singular(likelihood: Likelihood, found: Uncertainty, names: list[str], slots: np.ndarray) -> np.ndarray:
+    """Which entries belong to a covariance matrix that is on its boundary."""
+    singular = np.zeros(len(names), bool)
+    for (slot, *_), _, part in likelihood.coordinates.tables:
+        if isinstance(likelihood.whole.slots[slot].domain, Covariance):
+            d = likelihood.whole.values[slot].shape[-1]
+            each = found.bound[part].reshape(-1, size := d * (d + 1) // 2).any(axis=1)
+            singular[slots == slot] = each.repeat(size)
+    return singular
+
+
+def _identical(
+    record: Any, names: list[str], estimates: Float64Array, resolution: Float64Array
+) -> np.ndarray:
+    """Which entries belong to a state or component that has a twin. Parting twins changes the likelihood only
+    at second order, so its curvature there is no measure of an error."""
+    twins = np.zeros(len(names), bool)
+    nodes = [node for node in record.root.walk() if node is record.root or "priors" in node.slots]
+    for group in siblings(names, {indexed(node.scope.path) for node in nodes}):
+        for one, other in combinations(group, 2):
+            if (
+                np.abs(estimates[one] - estimates[other]) <= resolution[one] + 1e-12 * np.abs(estimates[one])
+            ).all():
+                twins[one + other] = True
+    return twins
