@@ -1,4 +1,7 @@
-"""Plots on matplotlib axes. Each function draws on `ax`, or on a new figure, and returns the axes."""
+"""Plots on matplotlib axes. Each function draws on `ax`, or on a new figure, and returns the axes.
+
+`times` are numbers or dates, and by default the dates of a pandas argument.
+"""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -9,9 +12,10 @@ from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri
 
 from thmm_ext._extras import require
+from thmm_ext.inference.layout import dates_of
 from thmm_ext.metrics import confusion_matrix, det_curve, equal_error_rate
 
-__all__ = ["bands", "confusion", "det", "history", "posteriors", "states", "transitions"]
+__all__ = ["bands", "confusion", "det", "history", "posteriors", "residuals", "states", "transitions"]
 
 _FEW = 10  # the colours that can be told apart, and the most rows whose cells have room for a number
 _MOST_TICKS = 64
@@ -25,7 +29,7 @@ def states(signal: Any, labels: Any, bounds: Any = None, *, times: Any = None, a
     `labels` has one state a frame, as `viterbi` gives. With `bounds`, (segments, 2) in frames, it has one a
     segment, as a `Decoder` gives, and each is written above its segment. `times` has one value a frame.
     """
-    frames = _array("signal", signal, (1, 2))
+    frames, times = _array("signal", signal, (1, 2)), _times(times, signal)
     edges, names = _edges(times, len(frames)), _listed(labels)
     if segments := bounds is not None:
         bounds = _array("bounds", bounds, (2,)).astype(int)
@@ -61,7 +65,7 @@ def states(signal: Any, labels: Any, bounds: Any = None, *, times: Any = None, a
 
 def posteriors(probabilities: Any, labels: Any = None, *, times: Any = None, ax: Any = None) -> Any:
     """Draw one sequence's `predict_proba`, (T, states): stacked or, for more than ten states, as an image."""
-    table = _array("probabilities", probabilities, (2,))
+    table, times = _array("probabilities", probabilities, (2,)), _times(times, probabilities)
     edges, names = _edges(times, len(table)), _names(labels, table.shape[1])
     ax = _axes(ax, _WIDE)
     if len(names) <= _FEW:
@@ -113,7 +117,12 @@ def bands(
     """Draw one coordinate of a Gaussian path, with a band that holds `coverage` of each frame's probability.
 
     `means` is (T, n) and `covariances` (T, n, n): one sequence of `filter`, `smooth` or `forecast`.
+    They may also be pandas, as those give it, or (T,) for a series.
     """
+    times = _times(times, means)
+    if hasattr(covariances, "iloc") or np.ndim(means) == np.ndim(covariances) == 1:
+        means = _array("means", means).reshape(len(means), -1)
+        covariances = _array("covariances", covariances).reshape(len(covariances), means.shape[1], -1)
     centres, spreads = _array("means", means, (2,)), _array("covariances", covariances, (3,))
     length, size = centres.shape
     if spreads.shape != (length, size, size):
@@ -126,6 +135,53 @@ def bands(
     colour = _curve(ax, label, x, centre).get_color()
     ax.fill_between(x, centre - reach, centre + reach, color=colour, alpha=0.25, linewidth=0)
     return _timed(ax, times)
+
+
+def residuals(
+    values: Any, *, feature: int = 0, lags: int | None = None, times: Any = None, axes: Any = None
+) -> Any:
+    """Draw one feature of a model's `residuals` against time, against normal quantiles, and as autocorrelations.
+
+    Under the model, 95% of the points in the first and the last panel lie between the dashed lines.
+
+    Parameters
+    ----------
+    values : one sequence's residuals, (T,) or (T, d). NaN is left out.
+    feature : the column to draw.
+    lags : how many autocorrelations; by default 10 log10(T).
+    axes : three axes to draw on.
+
+    Returns
+    -------
+    The three axes.
+    """
+    table, times = _array("values", values, (1, 2)), _times(times, values)
+    table = table.reshape(len(table), -1)
+    if not 0 <= feature < table.shape[1]:
+        raise ValueError(f"feature must be from 0 to {table.shape[1] - 1}.")
+    z = table[:, feature]
+    seen, x = np.sort(z[~np.isnan(z)]), _edges(times, len(z))[:-1]
+    lags = min(int(10 * np.log10(len(z))), len(z) - 1) if lags is None else lags
+    if not len(seen) or not 0 < np.ptp(seen) < np.inf or not 0 < lags < len(z):
+        raise ValueError("values must hold finite residuals that differ, and lags must be from 1 to T - 1.")
+    if axes is None:
+        pyplot = require("matplotlib.pyplot", "plot")
+        axes = pyplot.subplot_mosaic("AA;BC", figsize=(8, 5.6), layout="constrained")[1].values()
+    course, quantiles, memory = axes
+
+    course.plot(x, z, ".", markersize=3)
+    _timed(course, times).set_ylabel("residual")
+    quantiles.plot(ndtri((np.arange(len(seen)) + 0.5) / len(seen)), seen, ".", markersize=3)
+    quantiles.axline((0, 0), slope=1, color="grey", linewidth=1)
+    quantiles.set(xlabel="normal quantile", ylabel="residual")
+    centred, steps = np.nan_to_num(z - seen.mean()), np.arange(1, lags + 1)
+    memory.vlines(steps, 0, [centred[lag:] @ centred[:-lag] / (centred @ centred) for lag in steps])
+    memory.set(xlabel="lag", ylabel="autocorrelation")
+    memory.locator_params("x", integer=True)
+    for ax, reach in ((course, ndtri(0.975)), (memory, ndtri(0.975) / np.sqrt(len(seen)))):
+        for level in (-reach, 0, reach):
+            ax.axhline(level, color="grey", linewidth=1, linestyle="--" if level else "-")
+    return course, quantiles, memory
 
 
 def confusion(reference: Iterable[Any], predicted: Iterable[Any], *, ax: Any = None) -> Any:
@@ -182,8 +238,25 @@ def _listed(labels: Any) -> list[Any]:
     return [name.item() if hasattr(name, "item") else name for name in names]
 
 
+def _times(times: Any, values: Any) -> Any:
+    """`times` or else the dates of pandas `values`. Dates become NumPy's, in their own time zone."""
+    if times is None:
+        times = dates_of(values.index) if hasattr(values, "iloc") else None
+        if times is None or times.dtype.kind == "m":
+            return None
+    if hasattr(times := getattr(times, "array", times), "to_timestamp"):
+        times = times.to_timestamp()
+    return np.asarray(times.tz_localize(None)) if hasattr(times, "tz_localize") else times
+
+
+def _are_dates(times: Any) -> bool:
+    return isinstance(times, np.ndarray) and times.dtype.kind == "M"
+
+
 def _edges(times: Any, length: int) -> NDArray[np.float64]:
     """When each frame starts, and when the last one ends."""
+    if _are_dates(times):
+        times = require("matplotlib.dates", "plot").date2num(times)
     starts = np.arange(length, dtype=np.float64) if times is None else _array("times", times, (1,))
     if len(starts) != length:
         raise ValueError(f"There are {length} frames but {len(starts)} times. Give one for each frame.")
@@ -192,7 +265,12 @@ def _edges(times: Any, length: int) -> NDArray[np.float64]:
 
 def _timed(ax: Any, times: Any) -> Any:
     ax.set_xlabel("frame" if times is None else "time")
-    ax.locator_params("x", integer=times is None)
+    if _are_dates(times):
+        dates = require("matplotlib.dates", "plot")
+        ax.xaxis.set_major_locator(locator := dates.AutoDateLocator())
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    else:
+        ax.locator_params("x", integer=times is None)
     return ax
 
 

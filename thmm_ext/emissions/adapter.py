@@ -19,6 +19,7 @@ from thmm_ext.emissions import stock
 from thmm_ext.emissions.family import DRAWS, Family
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import widened
+from thmm_ext.emissions.tails import NoCDF, Tails
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray
 from thmm_ext.inference.updates import STARVED
@@ -143,6 +144,41 @@ def _evaluating(leaf: Any) -> Iterator[None]:
     finally:
         for part in training:
             vars(part)["training"] = True
+
+
+def _own_tails(leaf: Any, name: str, frames: Frames, inputs: tuple[FloatArray, ...], joint: bool) -> Tails:
+    """(frames, features) from a user's `cdf`. What that gains at x itself is the probability of x."""
+    if not hasattr(leaf, "cdf"):
+        signature = "cdf(X, past)" if len(inputs) > 1 else "cdf(X)"
+        raise NoCDF(
+            f"{name} has no distribution function. Give it a method {signature} that returns P(x <= X)."
+        )
+    x = frames.as_type(FLOAT64)
+    if x.shape[1] > 1:
+        raise NoCDF(
+            f"{name} has {x.shape[1]} features, but a cdf serves only one. Use IndependentComponents."
+        )
+    device = _place_of(leaf)[0]
+
+    def cdf(values: Float64Array) -> Float64Array:
+        found = as_array(
+            leaf.cdf(*(torch.tensor(a, dtype=torch.float64, device=device) for a in (values, *inputs[1:])))
+        )
+        if found.size != len(x) or not ((found >= 0) & (found <= 1 + 1e-9)).all():
+            raise ValueError(
+                f"The cdf of {name} must return one probability for each frame, for any real value."
+            )
+        return np.minimum(found.reshape(-1, 1), 1.0)
+
+    upto, below = cdf(x), cdf(np.nextafter(x, -np.inf))
+    at = np.log(np.where(upto - below > 1e-12 * upto, upto - below, 0))
+    # Only residuals need the density, and quantiles ask about values that it may refuse.
+    density = (
+        _checked(partial(_log_density, leaf), _as_tensors(leaf, *inputs), name, frames)[:, None]
+        if joint
+        else 0.0
+    )
+    return Tails(np.log(np.where(at > -np.inf, below, upto)), np.log1p(-upto), density, at)
 
 
 class Adapter(Family):
@@ -295,6 +331,19 @@ class Adapter(Family):
                 return as_array(leaf.sample(n))
             (earlier,) = _as_tensors(leaf, past[:, : self.order])
             return as_array(leaf.sample(earlier, torch.Generator(earlier.device).manual_seed(seed // 2)))
+
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        out = np.zeros((4, len(frames), self.n_columns, frames.values.shape[1]))
+        rows, seen, inputs = self._inputs(frames)
+        for k, leaf in enumerate(self.leaves if len(seen) else ()):
+            _refresh(leaf)
+            with _evaluating(leaf), torch.no_grad():
+                if hasattr(leaf, "_tails"):  # one of ours
+                    found = leaf._tails(*_as_tensors(leaf, *inputs))
+                else:
+                    found = _own_tails(leaf, self.names[k], seen, inputs, joint)
+            out[:, rows, k] = np.broadcast_arrays(*found)
+        return out
 
     def tracked(self, tensors: list[torch.Tensor], window: Window) -> torch.Tensor:
         rows = ~window.values.isnan().any(dim=1)

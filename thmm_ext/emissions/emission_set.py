@@ -11,7 +11,8 @@ from thmm_ext.emissions import stock
 from thmm_ext.emissions import window as tracking
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group, Linear, read_emission, widened
-from thmm_ext.inference.batch import FloatArray, IndexArray
+from thmm_ext.emissions.tails import mixed
+from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
 from thmm_ext.inference.densities import Pool
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.parameters.domains import PROBABILITIES
@@ -139,6 +140,12 @@ class Leaves(Composite):
             out[:, columns] = self.groups[name].tracked(tensors, window)[:, theirs]
         return out
 
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        out = np.empty((4, len(frames), self.n_columns, frames.values.shape[1]))
+        for name, (columns, theirs) in self.routes.items():
+            out[:, :, columns] = self.groups[name].tails(frames, joint)[:, :, theirs]
+        return out
+
     def linear_forms(self, known: int) -> list[list[Linear] | None]:
         forms = {}
         for name, (columns, theirs) in self.routes.items():
@@ -255,6 +262,10 @@ class Mixtures(Group):
         joint = [leaves[:, run] + (0 if k is None else tracking.log(tensors[k])) for k, run in self.runs]
         pooled = [logs.clamp(min=tracking.LOG_ZERO).logsumexp(dim=1) for logs in joint]
         return tracking.with_zeros(torch.stack(pooled, dim=1))
+
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        leaves, weights = self.inner.tails(frames, joint), log(self.weights)
+        return np.stack([mixed(weights[run], leaves[:, :, run], joint) for _, run in self.runs], axis=2)
 
     def linear_forms(self, known: int) -> list[list[Linear] | None]:
         weighed = [

@@ -11,6 +11,7 @@ import torch
 
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group, widened
+from thmm_ext.emissions.tails import NoCDF, Tails
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference.batch import FLOAT64, Float64Array, IndexArray
 from thmm_ext.parameters.domains import Domain
@@ -120,6 +121,15 @@ class Family(Group):
             spread = [t.expand(self.d) if name in self._spread and len(t) == 1 else t for t in flat]
             stacked[name] = torch.cat(spread).reshape(self._shapes[name])
         return self.log_density(window, **stacked)
+
+    def cdf(self, x: Float64Array) -> Tails:
+        """For a family whose features are independent: the tails of any real (frames, 1, features) values."""
+        raise NoCDF(f"{self.names[0]} has no distribution function. Give {type(self).__name__} a cdf method.")
+
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        return self.cdf(np.nan_to_num(frames.as_type(FLOAT64))[:, None]).stacked(
+            frames.values, self.n_columns
+        )
 
     # The M-step
 

@@ -9,6 +9,7 @@ import torch
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.tails import NoCDF
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference.batch import Float64Array, FloatArray
 from thmm_ext.inference.densities import WIDEST
@@ -48,6 +49,7 @@ class Group:
         "_reset_cache",
     )
     DRAWS_COLUMNS: ClassVar[bool] = False  # whether `draw` also takes a column for each frame
+    DISCRETE: ClassVar[bool] = False  # whether all its values are whole numbers
     thread_safe = True
 
     def __init_subclass__(cls) -> None:
@@ -115,6 +117,11 @@ class Group:
     def draw(self, column: Any, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         """n frames from one column, (n, features). `past` is as long as any emission in the model needs."""
         raise NotImplementedError
+
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        """The distribution function of each value, as `Tails.stacked`: if `joint` given the features before it in
+        its frame, and otherwise marginally. Floating-point warnings are off."""
+        raise NoCDF(f"{self.names[0]} has no distribution function.")
 
     def linear_forms(self, known: int) -> list[list[Linear] | None]:
         """Each column's moments after `known` complete frames, as a mixture; None without a closed form."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from thmm_ext.emissions import tails
 from thmm_ext.emissions.conditional import ConditionalEmission
 from thmm_ext.emissions.frames import placeholder_moments
 from thmm_ext.inference import arguments
@@ -57,6 +58,10 @@ class NeuralNormal(ConditionalEmission):
         means, logs = self._predict(past)
         noise = torch.randn(means.shape, generator=generator, dtype=means.dtype, device=means.device)
         return means + logs.exp() * noise
+
+    def _tails(self, X: torch.Tensor, past: torch.Tensor) -> tails.Tails:
+        means, logs = self._predict(past)
+        return tails.normal((X - means).numpy(force=True), (2 * logs).exp().numpy(force=True))
 
     def summarize(self, X: torch.Tensor, past: torch.Tensor, sample_weight: torch.Tensor) -> None:
         kept = sample_weight > NEGLIGIBLE * sample_weight.max()

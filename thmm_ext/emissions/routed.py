@@ -13,7 +13,7 @@ from thmm_ext.emissions.emission_set import Composite, emission_set
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group, Linear, read_emission, widened
 from thmm_ext.emissions.window import Window
-from thmm_ext.inference.batch import FLOAT64, FloatArray, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray, IndexArray
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.parameters.modules import inertia_of
 from thmm_ext.parameters.reader import Reader
@@ -127,6 +127,13 @@ class Routed(Composite):
         for name, rows in (("later", ~lost), ("initial", lost)):
             if rows.any():
                 out[rows] = self.groups[name].tracked(tensors, window.take(rows))
+        return out
+
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        out = np.empty((4, len(frames), self.n_columns, frames.values.shape[1]))
+        for name, (rows, part) in self._split(frames).items():
+            if len(rows):
+                out[:, rows] = self.groups[name].tails(part, joint)
         return out
 
     def linear_forms(self, known: int) -> list[list[Linear] | None]:

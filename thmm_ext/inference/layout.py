@@ -101,14 +101,20 @@ def _following(index: Any, steps: int) -> Any:
 
 def _frequency(dates: Any, span: Any) -> Any:
     """That of a calendar on which all the dates lie, and of which they skip at most half, as with holidays."""
-    if dates.freq is not None or len(dates) < 3:
+
+    def inferred(some: Any) -> Any:
+        return type(some)(some, freq="infer").freq
+
+    if len(dates) < 3:
         return dates.freq
-    if dates.inferred_freq:
-        return dates.inferred_freq
+    if regular := dates.freq or inferred(dates):
+        return regular
     gaps = dates[1:] - dates[:-1]
-    closest = int(np.argmin(gaps[1:] + gaps[:-1]))
-    weekdays = "B" if hasattr(dates, "weekday") else None
-    for frequency in filter(None, [weekdays, dates[closest : closest + 3].inferred_freq, gaps.min()]):
-        if dates.isin(span(end=dates[-1], periods=2 * len(dates), freq=frequency)).all():
+    if (dates[-1] - dates[0]) / gaps.min() > 4 * len(dates):
+        return None
+    closest, weekdays = int(np.argmin(gaps[1:] + gaps[:-1])), "B" if dates.dtype.kind == "M" else None
+    for frequency in filter(None, [weekdays, inferred(dates[closest : closest + 3]), gaps.min()]):
+        calendar = span(dates[0], dates[-1], freq=frequency)
+        if len(calendar) <= 2 * len(dates) and dates.isin(calendar).all():
             return frequency
     return None

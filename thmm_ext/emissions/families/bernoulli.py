@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from pomegranate.distributions import Bernoulli
 
+from thmm_ext.emissions import tails
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.in_torch import LEAST, ExponentialFamily
 from thmm_ext.inference.batch import Float64Array, FloatArray
@@ -18,6 +19,7 @@ class Bernoullis(ExponentialFamily):
     DISTRIBUTIONS = (Bernoulli,)
     PARAMETERS = {"probs": UNIT}
     SUPPORT = "0 or 1"
+    DISCRETE = True
     probs: Float64Array
 
     @staticmethod
@@ -40,6 +42,11 @@ class Bernoullis(ExponentialFamily):
 
     def moments(self) -> tuple[Float64Array, Float64Array]:
         return self.probs, self.probs * (1 - self.probs)
+
+    def cdf(self, x: Float64Array) -> tails.Tails:
+        below = np.log(np.select([x > 1, x > 0], [1, 1 - self.probs], 0))
+        above = np.log(np.select([x < 0, x < 1], [1, self.probs], 0))
+        return tails.Tails.discrete(below, above, np.log((x == 0) * (1 - self.probs) + (x == 1) * self.probs))
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return rng.random((n, self.d)) < self.probs[column]

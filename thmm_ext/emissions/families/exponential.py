@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from pomegranate.distributions import Exponential
 
+from thmm_ext.emissions import tails
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.in_torch import LEAST, ExponentialFamily
 from thmm_ext.inference.batch import Float64Array, FloatArray
@@ -31,6 +32,12 @@ class Exponentials(ExponentialFamily):
 
     def moments(self) -> tuple[Float64Array, Float64Array]:
         return self.scales, self.scales**2
+
+    def cdf(self, x: Float64Array) -> tails.Tails:
+        above = -np.maximum(x, 0) / self.scales
+        return tails.Tails(
+            np.log(-np.expm1(above)), above, np.where(x < 0, -np.inf, above - np.log(self.scales))
+        )
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return rng.exponential(self.scales[column], (n, self.d))

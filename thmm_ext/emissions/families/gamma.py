@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from pomegranate.distributions import Gamma
-from scipy.special import digamma, polygamma
+from scipy.special import digamma, gammaln, polygamma
 
+from thmm_ext.emissions import tails
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.in_torch import LEAST, ExponentialFamily
 from thmm_ext.emissions.window import all_above
@@ -50,6 +51,11 @@ class Gammas(ExponentialFamily):
 
     def moments(self) -> tuple[Float64Array, Float64Array]:
         return self.shapes / self.rates, self.shapes / self.rates**2
+
+    def cdf(self, x: Float64Array) -> tails.Tails:
+        a, y = self.shapes, self.rates * np.maximum(x, 0)
+        density = np.where(x > 0, a * np.log(y) - y - gammaln(a) - np.log(x), -np.inf)
+        return tails.Tails(tails.log_gamma_below(a, y), tails.log_gamma_above(a, y), density)
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return rng.gamma(self.shapes[column], 1 / self.rates[column], (n, self.d))

@@ -11,7 +11,7 @@ from thmm_ext.emissions.emission_set import Composite, emission_set
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import read_emission, widened
 from thmm_ext.emissions.window import Window
-from thmm_ext.inference.batch import FloatArray
+from thmm_ext.inference.batch import Float64Array, FloatArray
 from thmm_ext.parameters.modules import inertia_of
 from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.record import Node, Parameters, Scope
@@ -70,6 +70,10 @@ class ByFeature(Composite):
     def tracked(self, tensors: list[torch.Tensor], window: Window) -> torch.Tensor:
         each = [group.tracked(tensors, window.feature(int(i))) for i, group in self.groups.items()]
         return torch.stack(each).sum(dim=0)
+
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        each = [group.tails(frames.feature(int(i)), joint) for i, group in self.groups.items()]
+        return np.concatenate(each, axis=3)
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return np.hstack(

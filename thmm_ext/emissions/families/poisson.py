@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from pomegranate.distributions import Poisson
+from scipy.special import gammaln, xlogy
 
+from thmm_ext.emissions import tails
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.in_torch import LEAST, ExponentialFamily
 from thmm_ext.inference.batch import Float64Array, FloatArray
@@ -17,6 +19,7 @@ from thmm_ext.parameters.update import Update
 class Poissons(ExponentialFamily):
     DISTRIBUTIONS = (Poisson,)
     PARAMETERS = {"lambdas": POSITIVE}
+    DISCRETE = True
     lambdas: Float64Array
 
     @classmethod
@@ -31,6 +34,13 @@ class Poissons(ExponentialFamily):
 
     def moments(self) -> tuple[Float64Array, Float64Array]:
         return self.lambdas, self.lambdas
+
+    def cdf(self, x: Float64Array) -> tails.Tails:
+        rates, k = self.lambdas, np.maximum(x, 0)
+        below = np.where(x > 0, tails.log_gamma_above(np.maximum(np.ceil(k), 1), rates), -np.inf)
+        above = np.where(x < 0, 0, tails.log_gamma_below(np.floor(k) + 1, rates))
+        density = xlogy(k, rates) - rates - gammaln(k + 1)
+        return tails.Tails(below, above, density, np.where(x == np.floor(k), density, -np.inf))
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return rng.poisson(self.lambdas[column], (n, self.d))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from pomegranate.distributions import Uniform
 
+from thmm_ext.emissions import tails
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Linear
 from thmm_ext.emissions.in_torch import InTorch
@@ -56,6 +57,12 @@ class Uniforms(InTorch):
             logs = -((~X.isnan()).double() @ (maxs - mins).log())
             columns.append(logs.masked_fill(((mins > X) | (maxs < X)).any(dim=1), -math.inf))
         return torch.stack(columns, dim=1)
+
+    def cdf(self, x: Float64Array) -> tails.Tails:
+        inside, width = np.clip(x, self.mins, self.maxs), self.maxs - self.mins
+        return tails.Tails(
+            *(np.log(part / width) for part in (inside - self.mins, self.maxs - inside, inside == x))
+        )
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return rng.uniform(self.mins[column], self.maxs[column], (n, self.d))

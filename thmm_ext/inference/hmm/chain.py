@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from thmm_ext.inference.batch import Float64Array, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Float64Array, IndexArray
 from thmm_ext.inference.dispatch import kernel
 from thmm_ext.inference.statistics import Statistics
 
@@ -81,6 +81,31 @@ class Chain:
         ends = 0.0 if length < self.shortest else self.ends[self.live]
         return float(np.logaddexp.reduce(log_filtered + ends))
 
+    def forward(
+        self, rows: Float64Array, offsets: IndexArray, resume: Any, leave: Any, predicts: bool
+    ) -> tuple[Float64Array, Float64Array | None]:
+        """The (frames, substates) log alphas of these densities and, if it `predicts`, those of each next frame
+        before its density. `resume` and `leave` are checkpoints, or None."""
+        logs = np.empty((len(rows), self.n_substates))
+        self.recursion(FLOAT64).forward(rows, offsets, np.empty(len(offsets) - 1), 1, 0, resume, leave, logs)
+        if not predicts:
+            return logs, None
+        blocks = np.full((len(rows), *self.live.shape), -np.inf)
+        blocks[:, self.live] = logs
+        return logs, self.moved(blocks + self.switch.diagonal()[:, None], blocks)
+
+    def moved(self, staying: Float64Array, leaving: Float64Array) -> Float64Array:
+        """(frames, substates) logs a frame later, from the (frames, N, K) logs of what stays in each block and of
+        what may leave it."""
+        switch = np.where(np.eye(len(self.switch), dtype=bool), -np.inf, self.switch)
+        if self.shared:
+            staying = np.logaddexp(staying, _log_product(leaving.mT, switch).mT)
+        after = _log_product(staying.swapaxes(0, 1), self.within).swapaxes(0, 1)
+        if len(switch) > 1 and not self.shared:
+            entering = _log_product(np.logaddexp.reduce(leaving, axis=2), switch)
+            after = np.logaddexp(after, entering[:, :, None] + self.entry)
+        return after[:, self.live]
+
     def split(self, substates: IndexArray) -> tuple[IndexArray, IndexArray]:
         """The block of each substate, and its place in that block."""
         blocks, places = np.nonzero(self.live)
@@ -111,3 +136,18 @@ class Chain:
             switch=count(moves, (n, n), block[moves - 1], block[moves]),
             within=count(stays, (n, k, k), block[stays], place[stays - 1], place[stays]),
         )
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _log_product(a: Float64Array, b: Float64Array) -> Float64Array:
+    """log(exp(a) @ exp(b)) for stacks of rows and of square tables, however small the entries."""
+    top = np.nan_to_num(a.max(axis=-1, keepdims=True), neginf=0.0)
+    out = np.log(np.exp(a - top) @ np.exp(b))
+    lost = (out < -600) & ((a > -np.inf).astype(float) @ (b > -np.inf) > 0)  # underflow, and not a true 0
+    out += top
+    columns = np.broadcast_to(b.mT[..., None, :, :], (*out.shape, a.shape[-1]))
+    places = np.argwhere(lost)
+    for first in range(0, len(places), size := max(2**20 // a.shape[-1], 1)):
+        own = tuple(places[first : first + size].T)
+        out[own] = np.logaddexp.reduce(a[own[:-1]] + columns[own], axis=1)
+    return out

@@ -34,6 +34,14 @@ class SemiMarkovChain(Chain):
         finish = self.tables[self.open_ended or length < self.shortest].finish
         return float(np.logaddexp.reduce(checkpoint + finish.ravel()))
 
+    def forward(
+        self, rows: Float64Array, offsets: IndexArray, resume: Any, leave: Any, predicts: bool
+    ) -> tuple[Float64Array, Float64Array | None]:
+        logs, scores = np.empty((len(rows), self.n_substates)), np.empty(len(offsets) - 1)
+        following = np.empty(logs.shape) if predicts else None
+        self.recursion(FLOAT64).forward(rows, offsets, scores, 1, 0, resume, leave, logs, following)
+        return logs, following
+
     @cached_property
     def tables(self) -> tuple[SemiMarkov, SemiMarkov]:
         """For a sequence that must end with a state, and for one that may stop anywhere."""
@@ -89,7 +97,7 @@ class _Recursion:
 
     def forward(
         self, rows: FloatArray, offsets: IndexArray, scores: Float64Array, together: int, shortest: int,
-        resume: Any = None, leave: Any = None, log_alpha: Any = None,
+        resume: Any = None, leave: Any = None, log_alpha: Any = None, following: Any = None,
     ) -> None:  # fmt: skip
         step = max(WORKING_BYTES // (32 * self.record), 1)
         for i, span, tables in self._sequences(offsets, shortest):
@@ -100,6 +108,12 @@ class _Recursion:
                 if log_alpha is not None:
                     logs = np.logaddexp.reduce(tape.alpha[1:], axis=2)[:, self.chain.live]
                     log_alpha[piece] = logs + (total + tape.scales.cumsum())[:, None]
+                if following is not None:
+                    going, ending = (
+                        np.logaddexp.reduce(tape.alpha[1:] + hazard[:, :, None], axis=2)
+                        for hazard in (tables.go, tables.stop)
+                    )
+                    following[piece] = self.chain.moved(going, ending)
                 total, last = total + tape.scales.sum(), tape.alpha[-1]
             scores[i] = total + (tape.finished() if leave is None else 0.0)
             if leave is not None:

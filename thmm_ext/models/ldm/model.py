@@ -1,6 +1,7 @@
 """The linear dynamic model."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import PerFrame
-from thmm_ext.inference.kalman import passes
+from thmm_ext.inference.kalman import innovations, passes
 from thmm_ext.inference.kalman.passes import Moments
 from thmm_ext.inference.kalman.system import (
     AXES,
@@ -19,8 +20,10 @@ from thmm_ext.inference.kalman.system import (
     check_entries,
     factor,
 )
+from thmm_ext.inference.layout import FEATURE
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.base import SequenceModel
+from thmm_ext.models.forecast import Forecast, normal_quantiles
 from thmm_ext.models.ldm import pykalman
 from thmm_ext.models.ldm.parameters import LinearParameters
 from thmm_ext.models.ldm.stream import KalmanStream
@@ -139,12 +142,34 @@ class LinearDynamicModel(SequenceModel):
         """As `filter`, but given the whole of each sequence."""
         return self._estimate(X, True, covariances)
 
-    def forecast(self, X: Any, steps: int = 1) -> Moments:
-        """The means (sequences, steps, d) and covariances of the frames that follow each sequence."""
+    def forecast(self, X: Any, steps: int = 1) -> Forecast:
+        """The `steps` frames that follow each sequence.
+
+        Returns
+        -------
+        A `Forecast`, with `means` (sequences, steps, d), `covariances` and `quantiles(levels)`.
+        """
         parameters, batch = self._inputs(X)
-        return Moments(
-            *map(batch.tensor, passes.forecast(parameters.system, batch, arguments.count("steps", steps)))
-        )
+        means, covariances = passes.forecast(parameters.system, batch, arguments.count("steps", steps))
+        deviations = np.sqrt(np.einsum("...ii->...i", covariances))
+        return Forecast.after(batch, means, covariances, partial(normal_quantiles, means.copy(), deviations))
+
+    def residuals(self, X: Any, random_state: Any = None) -> PerFrame:
+        """The standardised innovations, which under the model are independent and standard normal.
+
+        Each is a value's error over its deviation, given the earlier frames and the earlier features of its own.
+
+        Parameters
+        ----------
+        X : the sequences.
+        random_state : accepted as by the other models. Nothing here is random.
+
+        Returns
+        -------
+        The shape of `X`, in float64, with NaN where a value is missing or goes to determine a diffuse state.
+        """
+        parameters, batch = self._inputs(X)
+        return batch.unpack(innovations.standardized(parameters.system, batch), FEATURE)
 
     def stream(self) -> KalmanStream:
         """A filter for one sequence whose frames arrive in pieces."""

@@ -12,9 +12,11 @@ from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import FLOAT64, Batch, PerFrame
 from thmm_ext.inference.hmm import recursions
+from thmm_ext.inference.layout import FEATURE
 from thmm_ext.models.base import SequenceModel
-from thmm_ext.models.markov import estimators, sampling
-from thmm_ext.models.markov.forecasting import Forecast, forecast
+from thmm_ext.models.forecast import Forecast
+from thmm_ext.models.markov import checking, estimators, long_run, sampling
+from thmm_ext.models.markov.forecasting import forecast
 from thmm_ext.models.markov.network import Network
 from thmm_ext.models.markov.stationary import tracked_stationary
 from thmm_ext.models.markov.streaming import Stream
@@ -248,6 +250,58 @@ class MarkovModel(SequenceModel):
         network, batch = self._decoding(X, priors)
         return batch.unpack(_posterior(network, batch, lambda rows: network.by_state(rows).argmax(axis=1)))
 
+    def filter(self, X: Any, priors: Any = None) -> PerFrame:
+        """Each frame's state probabilities given the frames up to it. Later frames and `ends` have no part in them.
+
+        Parameters
+        ----------
+        X : the sequences.
+        priors : in the form of `X`, each frame's prior over the states.
+
+        Returns
+        -------
+        (T, N) for each sequence, in float64.
+        """
+        network, batch = self._decoding(X, priors)
+        return batch.unpack(checking.filtered(network, batch))
+
+    def residuals(self, X: Any, random_state: Any = None) -> PerFrame:
+        """One-step forecast pseudo-residuals, which under the model are independent and standard normal.
+
+        Each is the normal quantile of a value's place in its distribution, given the earlier frames and the
+        earlier features of its own frame.
+
+        Parameters
+        ----------
+        X : the sequences.
+        random_state : the seed that places a discrete value within its step; by default the model's.
+
+        Returns
+        -------
+        The shape of `X`, in float64, with NaN where a value is missing.
+        """
+        network, batch = self._decoding(X, None)
+        return batch.unpack(checking.residuals(network, batch, self._generator(random_state)), FEATURE)
+
+    def stationary_distribution(self) -> torch.Tensor:
+        """Each state's share of the frames in the long run, (N,).
+
+        A chain that has `ends`, or whose shares depend on where it starts, has none, and raises a ValueError.
+        """
+        chain = self._record().network("given").chain
+        if getattr(self, "ends", None) is not None:
+            raise ValueError(
+                "This chain has ends, so it finishes and has no stationary distribution. For the states' shares of "
+                "some sequences, average predict_proba."
+            )
+        return torch.from_numpy(long_run.shares(chain)).to(self.device)
+
+    def expected_durations(self) -> torch.Tensor:
+        """The mean number of frames in one stay in each state, (N,); inf for a state that is never left."""
+        return torch.from_numpy(long_run.expected_durations(self._record().network("given").chain)).to(
+            self.device
+        )
+
     def viterbi(self, X: Any, priors: Any = None, *, components: bool = False) -> PerFrame:
         """The states on the best joint path over states and components with memory, (T,). With `components`,
         the best path over all components, as (T, 2) pairs of a state and its component."""
@@ -265,9 +319,18 @@ class MarkovModel(SequenceModel):
         return batch.unpack_draws(np.ascontiguousarray(network.states[substates].T))
 
     def forecast(self, X: Any, steps: int = 1, *, draws: int = 10_000, random_state: Any = None) -> Forecast:
-        """The means (sequences, steps, d) and covariances of the frames that follow each sequence, given that
-        it lasts that long; the result's `states` holds their state probabilities. Moments that have no closed
-        form come from `draws` simulations."""
+        """The frames that follow each sequence, given that it lasts that long.
+
+        Parameters
+        ----------
+        X : the sequences so far.
+        steps : how many frames to look ahead.
+        draws, random_state : the simulations behind any moments or quantiles that have no closed form.
+
+        Returns
+        -------
+        A `Forecast`, with `means` (sequences, steps, d), `covariances`, `states` and `quantiles(levels)`.
+        """
         sizes = arguments.count("steps", steps), arguments.count("draws", draws, 2)
         return forecast(*self._inputs(X), *sizes, self._generator(random_state))
 

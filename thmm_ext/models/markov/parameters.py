@@ -100,9 +100,12 @@ class MarkovParameters(Trainable):
             self.replace(largest=largest_values(source)) if unsized else self, source, rng, frames
         )
 
+    def most_symbols(self, feature: int) -> float:
+        """How many symbols every state allows a feature: 0 if it must be a number."""
+        return min(part.kind.most_symbols(part, feature, self) for part in self.root.parts)
+
     def check_symbols(self, feature: int, column: SymbolColumn) -> None:
-        most = min(part.kind.most_symbols(part, feature, self) for part in self.root.parts)
-        if not most:
+        if not (most := self.most_symbols(feature)):
             super().check_symbols(feature, column)
         if len(column.symbols) > most:
             raise ValueError(

@@ -65,7 +65,7 @@ class Elimination:
         return by_move * self.edges
 
 
-def require_unique(log_edges: Float64Array, name: str) -> None:
+def require_unique(log_edges: Float64Array, name: str, asked_by: str = 'starts="stationary"') -> None:
     """Raise an error unless the chain has just one set of states that it never leaves."""
     if (allowed := log_edges > -np.inf).all():
         return
@@ -74,8 +74,8 @@ def require_unique(log_edges: Float64Array, name: str) -> None:
     closed = np.flatnonzero(~np.isin(labels, left))
     if len(others := closed[labels[closed] != labels[closed[0]]]):
         raise ValueError(
-            f'starts="stationary" needs one stationary distribution, but {name} has several: no path leads from '
-            f"{closed[0]} to {others[0]} or back. Allow one, or give starts as probabilities."
+            f"{asked_by} needs one stationary distribution, but {name} has several: no path leads from "
+            f"{closed[0]} to {others[0]} or back. Where it ends up depends on its start, unless you allow one."
         )
 
 

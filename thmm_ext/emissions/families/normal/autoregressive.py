@@ -135,6 +135,11 @@ class Autoregressions(Regressions):
             frames.memo["joined"] = differences(joined.reshape(len(frames), -1), self.d)
         return frames.memo["joined"]
 
+    def _expected(self, frames: Frames) -> Float64Array:
+        return self.bias + np.einsum(
+            "kdp,tp->tkd", self.lags, frames.past(self.order).reshape(len(frames), -1)
+        )
+
     def draw(self, column: int, n: int, past: Any, rng: np.random.Generator) -> Float64Array:
         return super().draw(column, n, past, rng) + past[:, : self.order].reshape(n, -1) @ self.lags[column].T
 

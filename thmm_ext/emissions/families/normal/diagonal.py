@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from thmm_ext.emissions import tails
 from thmm_ext.emissions.family import Family
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Linear
@@ -106,6 +107,9 @@ class DiagonalNormals(Gaussians):
         drawn *= np.sqrt(self.covs).take(column, axis=0)
         drawn += self.means.take(column, axis=0)
         return drawn
+
+    def cdf(self, x: Float64Array) -> tails.Tails:
+        return tails.normal(x - self.means, self.covs)
 
     def linear_forms(self, known: int) -> list[list[Linear] | None]:
         return Linear.independent(self.means, self.covs)

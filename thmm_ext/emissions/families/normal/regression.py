@@ -15,6 +15,7 @@ from thmm_ext.emissions.families.normal.diagonal import Gaussians
 from thmm_ext.emissions.families.normal.scatter import RIDGE, Scatter, apply, diagonals
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Linear
+from thmm_ext.emissions.tails import normal
 from thmm_ext.inference.autograd import patterns
 from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray, IndexArray
 from thmm_ext.inference.densities import AffineBank
@@ -179,6 +180,24 @@ class Regressions(Gaussians):
         own = np.pad(scatter.joint_moments(energy, self.slopes, self.noise), ((0, 0), (0, 1), (0, 1)))
         own[:, -1, -1] = 1
         return Scatter(centre, rule.moments(own, [each.about(centre).sums for each in observed], -1))
+
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        errors = frames.values[:, None] - self._expected(frames)
+        variances = np.broadcast_to(diagonals(self.noise), errors.shape).copy()
+        for rows, seen in patterns(np.isnan(frames.values)) if joint and self.d > 1 else ():
+            roots, place = (
+                np.linalg.cholesky(self.noise[:, seen[:, None], seen]),
+                np.ix_(rows, np.arange(self.n_columns), seen),
+            )
+            errors[place] = np.linalg.solve(roots, errors[place].transpose(1, 2, 0)).transpose(
+                2, 0, 1
+            ) * diagonals(roots)
+            variances[place] = diagonals(roots) ** 2
+        return normal(errors, variances).stacked(frames.values, self.n_columns)
+
+    def _expected(self, frames: Frames) -> Float64Array:
+        """The means, as (frames, columns, d) or (columns, d)."""
+        return self.intercepts
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return self.intercepts[column] + rng.standard_normal((n, self.d)) @ self.factors[column].T

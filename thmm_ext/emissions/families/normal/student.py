@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from pomegranate.distributions import StudentT
+from scipy.special import betaln
 
+from thmm_ext.emissions import tails
 from thmm_ext.emissions.families.normal.diagonal import DiagonalNormals, Moments
 from thmm_ext.emissions.family import Family
 from thmm_ext.emissions.frames import Frames
@@ -48,6 +50,12 @@ class StudentTs(InTorch, DiagonalNormals):
             constants = ((dofs + 1) / 2).lgamma() - (dofs / 2).lgamma() - (math.pi * dofs * covs).log() / 2
             columns.append((constants.sum() if seen is None else seen @ constants) - (dofs + 1) / 2 * logs)
         return torch.stack(columns).T
+
+    def cdf(self, x: Float64Array) -> tails.Tails:
+        dofs, t = self.dofs, (x - self.means) / np.sqrt(self.covs)
+        density = -(dofs + 1) * np.log(np.hypot(1, t / np.sqrt(dofs))) - betaln(dofs / 2, 0.5)
+        below, above = tails.log_student_below(dofs, t), tails.log_student_below(dofs, -t)
+        return tails.Tails(below, above, density - np.log(dofs * self.covs) / 2)
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return self.means[column] + np.sqrt(self.covs[column]) * rng.standard_t(

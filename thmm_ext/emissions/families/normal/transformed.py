@@ -15,6 +15,7 @@ from thmm_ext.emissions.families.normal.full import Normals
 from thmm_ext.emissions.families.normal.scatter import Scatter
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group, widened
+from thmm_ext.emissions.tails import Tails, mixed
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray
 from thmm_ext.parameters.reader import Reader
@@ -80,6 +81,13 @@ class LogNormals(Transformed):
     def tracked(self, tensors: list[torch.Tensor], window: Window) -> torch.Tensor:
         logs = torch.where(window.values.isnan(), math.nan, window.values.nan_to_num(1.0).log())
         return self.inner.tracked(tensors, window._replace(values=logs)) - logs.nansum(dim=1, keepdim=True)
+
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        logs = np.log(np.maximum(frames.as_type(FLOAT64), np.finfo(float).smallest_subnormal))
+        found = self.inner.tails(Frames(logs, frames.gaps), joint)
+        found[2] -= np.nan_to_num(logs)[:, None]
+        np.copyto(found[::2], -np.inf, where=frames.values[:, None] <= 0)
+        return found
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return np.exp(self.inner.draw(column, n, past, rng))
@@ -151,5 +159,35 @@ class HalfNormals(Transformed):
             statistics = Scatter(statistics.centre, statistics.sums * np.eye(statistics.sums.shape[1]))
         super().collect(statistics, update)
 
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        """A mixture over the signs of the earlier features, of the Gaussian's probability between -x and x."""
+        x = np.maximum(frames.as_type(FLOAT64), 0)
+        out = np.empty((4, len(x), self.n_columns, x.shape[1]))
+        for i in range(x.shape[1]):
+            each, weights = [], []
+            for signs in np.unique(np.where(np.arange(x.shape[1]) < i * joint, self.signs, 1), axis=0):
+                right = self.inner.tails(Frames(x * signs, frames.gaps), joint)
+                signs[i] = -1
+                left = self.inner.tails(Frames(x * signs, frames.gaps), joint)
+                each.append(
+                    _folded(left[..., i], right[..., i], x[:, i, None], frames.values[:, i, None] < 0)
+                )
+                weights.append(right[2, :, :, : i * joint].sum(axis=2))
+            logs, choices = np.stack(weights, axis=2), np.stack(each, axis=3)
+            found = mixed(logs.reshape(-1, len(each)), choices.reshape(4, -1, len(each), 1), False)
+            out[..., i] = found.reshape(out.shape[:3])
+        return Tails(*out).stacked(frames.values, self.n_columns)
+
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return np.abs(self.inner.draw(column, n, past, rng))
+
+
+def _folded(left: Float64Array, right: Float64Array, x: Float64Array, negative: np.ndarray) -> Float64Array:
+    """The stacked tails of |X| at x, from those of X at -x and at x."""
+    density = np.where(negative, -np.inf, np.logaddexp(left[2], right[2]))
+    larger, smaller = np.where(right[0] < left[1], [right[0], left[0]], [left[1], right[1]])
+    # Near 0 the difference cancels, but the density is flat there.
+    below = np.where(
+        larger - smaller > 1e-6, larger + np.log(-np.expm1(smaller - larger)), density + np.log(x)
+    )
+    return np.array([below, np.logaddexp(left[0], right[1]), density, right[3]])

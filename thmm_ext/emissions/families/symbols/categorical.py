@@ -1,6 +1,7 @@
 """Stock Categoricals and JointCategoricals."""
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from thmm_ext.emissions.adapter import Adapter
 from thmm_ext.emissions.families.symbols.tables import MOST_SYMBOLS, Tables, symbols_of
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Linear
+from thmm_ext.emissions.tails import Tails, from_masses
+from thmm_ext.inference.autograd import patterns
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.parameters.domains import PROBABILITIES
@@ -57,6 +60,7 @@ class JointCategoricals(Adapter):
     """Their own code does the work, but it takes 0.5 for 0, and would choose a shape that it cannot sample."""
 
     DISTRIBUTIONS = (JointCategorical,)
+    DISCRETE = True
 
     @classmethod
     def placeholders(cls, node: Node, frames: Frames, parameters: Parameters) -> dict[int, Any]:
@@ -70,6 +74,20 @@ class JointCategoricals(Adapter):
             module.probs = as_parameter(np.full(sizes, 1 / sizes.prod()), module.device)
             stock.settle(module, len(sizes))
         return {}
+
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        x = np.nan_to_num(frames.values)
+        out, each = np.empty((4, len(x), self.n_columns, self.d)), np.arange(len(x))
+        for (k, leaf), i in product(enumerate(self.leaves), range(self.d)):
+            probs, earlier = stock.values(leaf.probs), i * joint
+            table = probs.sum(axis=tuple(axis for axis in range(earlier, self.d) if axis != i))
+            rows = np.empty((len(x), probs.shape[i]))
+            for own, seen in patterns(np.isnan(frames.values[:, :earlier])):
+                given = table.sum(axis=tuple(set(range(earlier)) - set(seen)))
+                rows[own] = given[tuple(x[own][:, seen].astype(np.int64).T)]
+            logs = np.log(rows / np.maximum(rows.sum(axis=1, keepdims=True), 1e-300))
+            out[:, :, k, i] = from_masses(x[:, i], logs, lambda table, symbol: table[each, symbol])
+        return Tails(*out).stacked(frames.values, self.n_columns)
 
     def _inputs(self, frames: Frames) -> Any:
         for leaf in self.leaves:

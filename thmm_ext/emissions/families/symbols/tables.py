@@ -10,6 +10,7 @@ from thmm_ext.emissions import stock
 from thmm_ext.emissions.family import Family
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group
+from thmm_ext.emissions.tails import from_masses
 from thmm_ext.emissions.window import Window
 from thmm_ext.emissions.window import log as tracked_log
 from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
@@ -57,6 +58,7 @@ class Tables(Family):
     """A subclass's `logs` gives its parameters as one table, (columns, features, histories, symbols)."""
 
     CONSTANTS = {"symbols": True}
+    DISCRETE = True
     ALPHABET: ClassVar[str] = "n_symbols"  # the distribution's attribute for how many symbols there are
 
     def logs(self, log: Any, join: Any, **parameters: Any) -> Any:
@@ -162,6 +164,17 @@ class Tables(Family):
             .sum(dim=2)
             .T
         )
+
+    def tails(self, frames: Frames, joint: bool) -> Float64Array:
+        rows = history_rows(frames.past(self.order), self.n_symbols) if self.order else 0
+        used, places = np.unique(rows + self.table.shape[2] * np.arange(self.d), return_inverse=True)
+        logs, values = (
+            self.table.reshape(self.n_columns, -1, self.n_symbols)[:, used],
+            np.nan_to_num(frames.values),
+        )
+        places, columns = places.reshape(-1, 1, self.d), np.arange(self.n_columns)[:, None]
+        found = from_masses(values[:, None], logs, lambda table, k: table[columns, places, k])
+        return found.stacked(frames.values, self.n_columns)
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         rows = (

@@ -1,0 +1,79 @@
+"""What a chain model knows of the frames that follow each sequence, given that the sequence lasts that long."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, offsets_of, spans
+from thmm_ext.inference.chunks import require_memory
+from thmm_ext.inference.hmm import recursions
+from thmm_ext.models.markov import sampling
+from thmm_ext.models.markov.network import Network
+from thmm_ext.models.markov.parameters import MarkovParameters
+
+
+class Future:
+    """It keeps copies of the parameters and the frames, so later edits to either do not reach it."""
+
+    def __init__(self, parameters: MarkovParameters, batch: Batch, steps: int) -> None:
+        self.parameters, self.steps, (n, d) = parameters.detached(), steps, (len(batch), batch.n_features)
+        network = self.network
+        require_memory(8 * n * steps * (d * d + network.chain.n_substates), "The forecast")
+        # Missing frames say nothing, so the posterior over them is the forecast. No sequence has to end there.
+        lengths, offsets = batch.lengths, offsets_of(batch.lengths + steps)
+        frames = np.full((offsets[-1], d), np.nan)
+        frames[spans(offsets[:-1], lengths)] = batch.frames
+        self.batch = longer = replace(batch, frames=frames, offsets=offsets, gaps=True)
+        network = network.through(replace(network.chain, shortest=int(lengths.max()) + steps + 1))
+        scores, occupancy, _ = recursions.smooth(network.chain, network.densities(longer, FLOAT64), offsets)
+        network.require_possible(scores, longer)
+        # (sequences, steps, substates)
+        self.ahead = occupancy[spans(offsets[1:] - steps, np.full(n, steps))].reshape(n, steps, -1)
+
+    @property
+    def network(self) -> Network:
+        return self.parameters.decoding()
+
+    def past(self, i: int) -> Float64Array:
+        """(order, d): the last frames of a sequence, latest first, or NaN."""
+        order, (start, stop) = self.parameters.order, self.batch.offsets[i : i + 2]
+        past, latest = (
+            np.full((order, self.batch.n_features), np.nan),
+            self.batch.frames[start : stop - self.steps],
+        )
+        past[: len(latest)] = latest[::-1][:order]
+        return past
+
+    def filtered(self, i: int) -> Float64Array:
+        """The substates' probabilities at the last frame of a sequence."""
+        one, network = self.batch.take(np.array([i])), self.network
+        offsets = np.array([0, len(one.frames) - self.steps], np.int64)
+        logs = recursions.log_alpha(network.chain, network.densities(one, FLOAT64), offsets)[-1]
+        return np.exp(logs - np.logaddexp.reduce(logs))
+
+    def moves(self) -> Float64Array:
+        """(substates, substates): the probability of each move, where there are no explicit durations."""
+        chain = self.network.chain
+        require_memory(32 * chain.n_substates**2, "The moves between all components")
+        blocks, places = np.nonzero(chain.live)
+        carried = chain.shared | (blocks[:, None] == blocks)
+        inner = np.where(carried, chain.within[blocks, places[:, None], places], chain.entry[blocks, places])
+        return np.exp(chain.switch[blocks[:, None], blocks] + inner)
+
+    def forms(self, known: int) -> list[Any]:
+        """Each substate's linear forms after `known` complete frames."""
+        network = self.network
+        return network.emissions.linear_forms(known) * (network.chain.n_substates // network.chain.n_columns)
+
+    def simulated(self, i: int, draws: int, rng: np.random.Generator) -> Float64Array:
+        """(steps, draws, d): continuations of a sequence."""
+        one, network = self.batch.take(np.array([i])), self.network
+        densities, length = network.densities(one, FLOAT64), len(one.frames) - self.steps
+        paths = recursions.sample_onward(network.chain, densities, length, self.steps, draws, rng)
+        return sampling.draw_frames(network, paths, np.tile(self.past(i), (draws, 1, 1)), rng).swapaxes(0, 1)
+
+
+def complete_frames(past: Float64Array) -> int:
+    """How many of the latest frames have no gap."""
+    return int(np.logical_and.accumulate(~np.isnan(past).any(axis=1)).sum())
