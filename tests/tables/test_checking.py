@@ -110,10 +110,29 @@ def test_residuals_integrate_the_density_given_all_earlier_values(kind):
     found, expected = model.residuals([x])[0], [first / mass([np.nan] * 2), second / mass([x[3, 0], np.nan])]
     assert_allclose(stats.norm.cdf(found[3]), expected, atol=1e-5)
     assert_array_equal(found.isnan(), np.isnan(x))
+    x[3, 0] = np.nan
+    alone = integrate.fixed_quad(np.vectorize(lambda v: mass([np.nan, v])), -14, x[3, 1], n=40)[0]
+    assert_allclose(stats.norm.cdf(model.residuals([x])[0][3, 1]), alone / mass([np.nan] * 2), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["per-state", "shared", "discrete"])
+def test_geometric_durations_change_nothing(kind):
+    plain, timed = (
+        random_model(kind, np.random.default_rng(7), ends=True, max_duration=d) for d in (None, 3)
+    )
+    X = random_data(kind, np.random.default_rng(8), [9, 2], gaps=True)
+    assert_allclose(torch.cat(timed.filter(X)), torch.cat(plain.filter(X)), atol=1e-12)
+    assert_allclose(torch.cat(timed.residuals(X, 0)), torch.cat(plain.residuals(X, 0)), atol=1e-10)
 
 
 def floats(*values):
     return np.array(values, float)
+
+
+def half_normal(covs):
+    half = dist.HalfNormal(covs)  # which pomegranate takes to have no parameters until it is fitted
+    half.means, half.d, half._initialized = torch.nn.Parameter(torch.zeros(len(covs)), False), len(covs), True
+    return half
 
 
 COVARIANCE = np.array([[1, 0.8], [0.8, 2]])
@@ -128,7 +147,7 @@ FAMILIES = {
     "uniform": lambda s: dist.Uniform(floats(0, -s), floats(s, 1)),
     "student": lambda s: dist.StudentT(3, floats(s, 0), floats(s, s * s)),
     "lognormal": lambda s: dist.LogNormal(floats(s, 0), s * COVARIANCE),
-    "half normal": lambda s: dist.HalfNormal(s * s * COVARIANCE),
+    "half normal": lambda s: half_normal(s * s * COVARIANCE),
     "zeros": lambda s: GeneralMixtureModel([dist.DiracDelta(floats(1)), dist.Gamma(floats(s), floats(1))]),
     "side by side": lambda s: dist.IndependentComponents([dist.Poisson(floats(s * s)), normal(s)]),
 }
@@ -172,7 +191,7 @@ def student_tail(dofs, t):
         ),
         (dist.StudentT(5, floats(0), floats(1)), 1e100, lambda: student_tail(5, 1e100)),
         (dist.StudentT(2000, floats(0), floats(1)), -60, lambda: -student_tail(2000, 60)),
-        (dist.HalfNormal(floats(1), covariance_type="diag"), 1e-30, lambda: -mpmath.erf(1e-30 / 2**0.5)),
+        (half_normal(np.eye(1)), 1e-30, lambda: -mpmath.erf(1e-30 / 2**0.5)),
     ],
 )
 def test_residuals_keep_their_digits_far_in_the_tails(emission, x, tail):

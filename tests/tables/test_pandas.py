@@ -159,7 +159,7 @@ def test_categories_that_are_listed_keep_their_order_and_numbers_go_by_value():
     model = te.TemporalHMM([Categorical()], **QUICK).fit(dice.astype("category"))
     assert model.log_probability(dice[:1]).exp().item() == pytest.approx(0.25, abs=1e-3)
     words = te.TemporalHMM.discrete(1, 2, temporal=False, smoothing=0, **QUICK).fit(["b", "a", None, "b"])
-    assert words.log_probability(["b"]).exp().item() == pytest.approx(2 / 3)
+    assert_allclose(words.log_probability([["b"], np.array(["a", "a"])]).exp(), [2 / 3, 1 / 9])
 
 
 def test_every_batch_and_every_class_adds_to_one_coding():
@@ -212,6 +212,7 @@ def test_nullable_columns_have_gaps():
         (lambda: panel()[::-1].groupby("id")["u"], r"\(group 'a'\), frame 1 is dated"),
         (lambda: panel().groupby("id"), "text or categories in the column 'sky'"),
         (lambda: series()[:0], "no frames"),
+        (lambda: series().rolling(3), "not Rolling"),
         (lambda: series() * 1j, "complex"),
     ],
 )
@@ -221,6 +222,9 @@ def test_bad_tables_are_named(kind, make, message):
 
 
 def test_symbols_need_a_coding_and_room():
+    for numeric in (te.Quantizer(2), te.NeuralClassifier()):
+        with pytest.raises(ValueError, match="text or categories in the column 'sky'"):
+            numeric.fit(panel().groupby("id"), [0, 1, 0])
     with pytest.raises(ValueError, match=r"holds 'b' .* learned by fit"):
         te.TemporalHMM([Categorical([[0.2, 0.8]])]).log_probability(pd.Series(["b", "b"]))
     with pytest.raises(ValueError, match="3 symbols in the column 'sky', but the model has only 2"):

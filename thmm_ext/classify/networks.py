@@ -14,6 +14,7 @@ from thmm_ext.decode.scorer import FrameScorer
 from thmm_ext.decode.segments import Segments, blocks
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.columns import refuse_symbols
 from thmm_ext.inference.threads import parallel_map
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.neural.augmentation import CropSampler
@@ -118,7 +119,7 @@ class NeuralClassifier(ScoringClassifier):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Train on a list of (frames, features) sequences with (sequences,) labels."""
-        batch = as_batch(X)
+        refuse_symbols((batch := as_batch(X)).columns)
         classes, labels = fit_encoding(y, len(batch))
         scorer = NeuralScorer(self.design, self.effort, self.random_state)
         self.scorer_ = scorer.fit(Segments.whole(batch), labels, len(classes))

@@ -47,7 +47,9 @@ def mixed(log_weights: Float64Array, tails: Float64Array, joint: bool) -> Float6
     top = weights.max(axis=-2, keepdims=True)
     weights = np.where(top > -np.inf, weights - top, 0)
     weights -= np.log(np.exp(weights).sum(axis=-2, keepdims=True))
-    return np.logaddexp.reduce(np.where(weights > -np.inf, weights + tails, -np.inf), axis=2)
+    terms = np.add(weights, tails, out=np.full(tails.shape, -np.inf), where=weights > -np.inf)
+    largest = np.maximum(terms.max(axis=2), -1e308)
+    return np.log(np.exp(terms - largest[:, :, None]).sum(axis=2)) + largest
 
 
 def normal(errors: Any, variances: Any) -> Tails:

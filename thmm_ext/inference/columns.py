@@ -85,6 +85,15 @@ def recoded(
     return frames
 
 
+def refuse_symbols(columns: Columns | None) -> None:
+    """For whatever takes only numbers."""
+    for column in symbol_columns(columns).values():
+        raise ValueError(
+            f"X has text or categories in {called(column)}, where this model takes numbers. Leave it out, group "
+            "by it, convert it with astype(float), or use a model with a Categorical for it."
+        )
+
+
 def called(column: str | SymbolColumn) -> str:
     return f"the column {str(column)!r}" if str(column) else "the series"
 

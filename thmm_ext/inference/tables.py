@@ -57,6 +57,13 @@ def from_tables(tables: list[Any], columns: Columns | None, first: int, single: 
     return Batch(np.concatenate(parts), offsets, columns=None if wanted == ("",) else wanted, layout=layout)
 
 
+def from_text(sequences: list[Any], columns: Columns | None, first: int, layout: Layout) -> Batch:
+    """One sequence for each list or 1-D array of symbols."""
+    import pandas as pd
+
+    return replace(from_tables(list(map(pd.Series, sequences)), columns, first), layout=layout)
+
+
 def from_groups(groups: Any, columns: Columns | None) -> Batch:
     """One sequence for each group that has rows, in the order of the groups."""
     table = groups.shift(0)  # the chosen columns, or all but those that it is grouped by

@@ -84,7 +84,7 @@ def as_batch(
 
 def as_piece(frames: Any, n_features: int | None, columns: Columns | None) -> Batch:
     """The next frames of a stream, as a batch that unpacks as one sequence."""
-    bare = n_features == 1 and np.ndim(frames) == 1
+    bare = n_features == 1 and (getattr(frames, "ndim", None) == 1 or _is_flat(frames))
     batch = as_batch(frames if bare else [frames], n_features, columns=columns or UNNAMED)
     batch.layout = SINGLE if batch.layout is None else replace(batch.layout, single=True)
     return batch
@@ -143,6 +143,8 @@ def _pack_other(
     if hasattr(X, "columns"):  # another library's table
         batch, empty = _pack_list([X], n_features, columns, first)
         return replace(batch, layout=SINGLE), empty
+    if isinstance(X, str | bytes | dict) or not hasattr(X, "__iter__") or (ndim and not hasattr(X, "shape")):
+        raise ValueError(f"X must be an array or a list of sequences, not {type(X).__name__}.")
     if ndim == 1 and (isinstance(X, torch.Tensor) or not tables.holds_sequences(np.asarray(X))):
         return _with_empty(_series(X, columns, first))
     if ndim == 2:
@@ -152,8 +154,6 @@ def _pack_other(
             f"X has shape {tuple(X.shape)}, but must be (sequences, frames, features), a list of "
             "(frames, features) arrays, or one series."
         )
-    if isinstance(X, str | bytes | dict) or not hasattr(X, "__iter__"):
-        raise ValueError(f"X must be an array or a list of sequences, not {type(X).__name__}.")
     return _pack_list(list(X), n_features, columns, first)
 
 
@@ -163,8 +163,11 @@ def _pack_list(
     """The batch, and the position of a sequence with no frames if there is one."""
     if not items:
         return Batch(np.empty((0, 0)), offsets_of([])), None
-    if type(items[0]) is not np.ndarray and (items[0] is None or np.isscalar(items[0])):
-        return _with_empty(_series(items, columns, first))
+    if type(items[0]) is not np.ndarray or items[0].dtype.kind in "OU":
+        if _is_flat(items):
+            return _with_empty(_series(items, columns, first))
+        if _is_text(items[0]):
+            return _with_empty(tables.from_text(items, columns, first, Layout(flat=True)))
     device, names, layout = _device(items[0]), None, None
     if set(map(type, items)) != {np.ndarray}:
         if all(map(tables.is_table, items)):
@@ -188,17 +191,29 @@ def _pack_list(
     return batch, lengths.index(0) if 0 in lengths else None
 
 
+def _is_flat(values: Any) -> bool:
+    return (
+        isinstance(values, list | tuple) and len(values) > 0 and (values[0] is None or np.isscalar(values[0]))
+    )
+
+
+def _is_text(values: Any) -> bool:
+    """Whether this is one series of symbols, without an index."""
+    if _is_flat(values) or (
+        isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "OU"
+    ):
+        return any(isinstance(value, str) for value in values)
+    return hasattr(type(values), "categories")
+
+
 def _with_empty(batch: Batch) -> tuple[Batch, int | None]:
     return batch, None if batch.lengths.all() else int(batch.lengths.argmin())
 
 
 def _series(values: Any, columns: Columns | None, first: int) -> Batch:
     """A 1-D array or a flat list as one sequence of one feature."""
-    text = not isinstance(values, torch.Tensor) and np.asarray(values).dtype.kind in "OU"
-    if hasattr(values, "categories") or (text and any(isinstance(value, str) for value in values)):
-        import pandas as pd
-
-        return replace(tables.from_tables([pd.Series(values)], columns, first), layout=SERIES)
+    if _is_text(values):
+        return tables.from_text([values], columns, first, SERIES)
     array = _numbers(values, "X")
     return Batch(
         array[:, None], offsets_of([len(array)]), stacked=True, device=_device(values), layout=SERIES
@@ -296,7 +311,7 @@ def _priors(priors: Any, batch: Batch) -> Float64Array:
         listed = isinstance(priors, list | tuple) and len(priors) > 0
         if tables.is_groupby(priors) or all(map(tables.is_table, priors if listed else [priors])):
             priors = tables.priors_by_row(priors, batch)
-        elif batch.layout is not None and batch.layout.single and np.ndim(priors) == 2:
+        elif batch.layout is not None and batch.layout.single and as_array(priors).ndim == 2:
             priors = [priors]
         given = _packed(priors, None, None, 0)
     except ValueError as error:

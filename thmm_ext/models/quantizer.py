@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from thmm_ext.emissions.frames import placeholder_moments
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import FLOAT64
-from thmm_ext.inference.columns import UNNAMED
+from thmm_ext.inference.columns import UNNAMED, refuse_symbols
 from thmm_ext.inference.densities import DiagonalBank
 from thmm_ext.inference.threads import parallel_map
 from thmm_ext.inference.validation import as_batch
@@ -32,6 +32,7 @@ class Quantizer(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         k, batch = arguments.count("n_symbols", self.n_symbols), as_batch(X)
+        refuse_symbols(batch.columns)
         frames = InMemory(batch).sample(max(100_000, 100 * k)).frames
         mean, variance = placeholder_moments(frames)
         scale = np.sqrt(variance) if self.standardize else np.ones_like(mean)

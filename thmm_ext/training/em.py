@@ -13,7 +13,7 @@ from thmm_ext._progress import QUIET_SECONDS, Step
 from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array
-from thmm_ext.inference.columns import SymbolColumn, called, symbol_columns
+from thmm_ext.inference.columns import SymbolColumn, refuse_symbols, symbol_columns
 from thmm_ext.inference.statistics import Statistics, total
 from thmm_ext.inference.threads import in_parallel, stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
@@ -104,10 +104,7 @@ class Trainable(Parameters):
 
     def check_symbols(self, feature: int, column: SymbolColumn) -> None:
         """Raise an error unless this feature can be such symbols."""
-        raise ValueError(
-            f"X has text or categories in {called(column)}, where this model takes numbers. Leave it out, group "
-            "by it, convert it with astype(float), or model it with a Categorical."
-        )
+        refuse_symbols((column,))
 
     def _start_from(self, rng: np.random.Generator, sample: Batch) -> tuple[Self, Any]:
         """With the generator's state, since this may run in another process."""

@@ -56,6 +56,10 @@ class Samples:
         return part
 
     def batch(self) -> Batch:
+        if len(self._packed()) == 1 < len(self.X):
+            raise ValueError(
+                "X is one sequence, but a classifier needs several. Give a list of them, or a groupby."
+            )
         return self._packed() if self.whole else self._packed().take(self.rows)
 
     def input_for(self, model: Any) -> Any:

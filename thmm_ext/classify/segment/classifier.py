@@ -24,6 +24,7 @@ from thmm_ext.decode.segment_lattice import Scales, SegmentLattice
 from thmm_ext.decode.segments import Segments, split
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
+from thmm_ext.inference.columns import UNNAMED
 
 #: The settings of Leutnant and Haeb-Umbach's experiment, as in `SegmentClassifier(models, **PAPER)`.
 PAPER: Mapping[str, Any] = {
@@ -231,7 +232,7 @@ class SegmentClassifier(NamedModels):
 
     def _utterances(self, X: Any) -> tuple[Batch, list[Any]]:
         check_is_fitted(self, "classes_")
-        return as_utterances(X, self.n_features_in_, self.columns_)
+        return as_utterances(X, self.n_features_in_, self.columns_ or UNNAMED)
 
     def _corpus(self, X: Any, y: Any, names: Sequence[Any] | None = None, noun: str = "utterance") -> Corpus:
         utterances, bounds = self._utterances(X := listed(X))

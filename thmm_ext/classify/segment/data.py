@@ -8,7 +8,7 @@ import numpy as np
 from thmm_ext.classify.errors import naming
 from thmm_ext.decode.segments import Segments
 from thmm_ext.inference.batch import Batch, IndexArray, offsets_of
-from thmm_ext.inference.columns import Columns
+from thmm_ext.inference.columns import Columns, merged
 from thmm_ext.inference.validation import LARGEST, as_array, as_batch
 
 
@@ -35,11 +35,15 @@ def as_utterances(
             else:
                 batch = _packed_segments(utterance, n_features, columns)
                 bounds.append(np.column_stack([batch.offsets[:-1], batch.offsets[1:]]))
-        n_features, columns = batch.n_features, columns or batch.columns
-        parts.append(batch.frames)
+        n_features = batch.n_features
+        parts.append(batch)
     if not parts:
         raise ValueError("X holds no utterances.")
-    return replace(as_batch(parts), columns=columns), bounds
+    columns = columns or merged(part.columns for part in parts)
+    for number, part in enumerate(parts if columns else ()):
+        with naming(f"utterance {number}"):
+            parts[number] = as_batch(part, columns=columns)
+    return replace(as_batch([part.frames for part in parts]), columns=columns), bounds
 
 
 def as_segments(utterances: Batch, bounds: list[Any]) -> Segments:
