@@ -13,6 +13,7 @@ from setuptools import Extension, setup
 
 KERNELS = Path("thmm_ext/_kernels")
 PRECISIONS = {"float32": ("float", "uint32_t"), "float64": ("double", "uint64_t")}
+ONE_PRECISION = {"kalman": ["float64"], "kmeans": ["float32"], "lanes": ["float64"]}
 SANITIZE = bool(os.environ.get("THMM_SANITIZE"))
 TARGET = sysconfig.get_platform()  # not this machine's, when cross-compiling
 
@@ -57,13 +58,7 @@ def extensions() -> list[Extension]:
     for source in sorted(KERNELS.glob("*.pyx")):
         if wanted is None or source.stem in wanted.split(","):
             if 'include "simd/vector.pxi"' in source.read_text(encoding="utf-8"):
-                precisions = (
-                    ["float64"]
-                    if source.stem == "kalman"
-                    else ["float32"]
-                    if source.stem == "kmeans"
-                    else PRECISIONS
-                )
+                precisions = ONE_PRECISION.get(source.stem, PRECISIONS)
                 found += [extension(source, build, precision) for build in BUILDS for precision in precisions]
             else:
                 found.append(extension(source, "baseline", "float64"))

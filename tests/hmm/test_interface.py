@@ -96,7 +96,7 @@ def test_arguments_are_remembered():
         "n_states": 2,
         "n_components": 3,
         "tol": 0.01,
-        "max_iter": 100,
+        "max_iter": "auto",
     }.items() <= model.get_params().items()
     assert model.set_params(max_iter=7).max_iter == 7 and model.log_probability(X).isfinite().all()
     for fresh in (clone(model), model.set_params(n_components=4)):

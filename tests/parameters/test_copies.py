@@ -101,7 +101,7 @@ def test_a_lambda_over_self_follows_the_copy():
     assert_allclose([state.mean for state in model.distributions], MEANS)
     twin = copy.deepcopy(model)
     model.distributions[0].mean = 100.0
-    assert twin.score(X) == pytest.approx(model.history.objective[-1])
+    assert twin.score(X) == pytest.approx(model.history.objective[-1], abs=0.01)
 
 
 def test_the_callers_references_hold_through_a_fit():

@@ -18,6 +18,7 @@ cdef enum:  # the last axis of `limits`
     ABSOLUTE = 0  # min_variance, or NaN for the relative floor
     TYPICAL = 1
     LEAST = 2  # pomegranate's min_cov
+    RESOLVED = 3  # the least variance that the data can show, as when it is rounded
 
 
 def reestimate(
@@ -105,7 +106,8 @@ cdef void fill_floors(
         if not constant and old[k, j] <= 10 * floor and 4 * n * counts[k, j] >= weight:
             if variances[k, j] > 1e-14 * (old[k, j] + means[k, j] ** 2):
                 floor = min(floor, of_within * variances[k, j])
-        floor = max(floor, resolved, of_typical * limits[k, j, TYPICAL] / max(counts[k, j], 1.0))
+        floor = max(floor, resolved, limits[k, j, RESOLVED])
+        floor = max(floor, of_typical * limits[k, j, TYPICAL] / max(counts[k, j], 1.0))
         floors[k, j] = -floor if constant else floor
 
 
@@ -120,13 +122,13 @@ def variance_floors(counts, means, variances, const double[:, :] old, const doub
 def diagonal_update(
     const double[:, :] centres, const double[:, :, :] sums, const double[:, ::1] means,
     const double[:, ::1] variances, const int64_t[:, ::1] ties, const double[:, ::1] inertia,
-    const double[:, :, ::1] limits, bint starting,
+    const double[:, :, ::1] limits, bint strict,
 ):
     """New means and variances, (components, features), from the sums of 1, x - centre and its square.
 
     A fourth sum, if there is one, divides the variance in place of the first. For the means and then the
     variances, `ties` gives the first flat entry that is the same parameter, and `inertia` each component's.
-    Unless `starting`, a relative floor yields to an old variance below it, or the objective could fall.
+    Unless `strict`, a relative floor yields to an old variance below it, or the objective could fall.
     """
     cdef index n = means.shape[0], d = means.shape[1], last = 3 * (sums.shape[2] == 4), k, j, e
     cdef double total, step, weight, target, floor
@@ -164,7 +166,7 @@ def diagonal_update(
             if count[k, j] > 0:
                 squares[e] += count[k, j] * spread[k, j] + sums[k, j, 0] * (best[k, j] - target) ** 2
                 frames[e] += count[k, j]
-            if not starting and isnan(limits[k, j, ABSOLUTE]):
+            if not strict and isnan(limits[k, j, ABSOLUTE]):
                 floor = min(floor, variances[k, j])
             kept[e] = max(kept[e], floor)
             highest[e] = max(highest[e], floor if floors[k, j] > 0 else 0, limits[k, j, LEAST])

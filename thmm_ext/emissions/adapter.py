@@ -199,6 +199,7 @@ class Adapter(Family):
             "module": reader.module(module, scope, own if trained else {}, _takes_gradient_steps(module)),
             "order": order,
             "trained": trained,
+            "by_gradient": trained and _takes_gradient_steps(module),
             "symbols": isinstance(module, Categorical),
             "frozen": frozen,
         }

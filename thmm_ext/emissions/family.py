@@ -32,7 +32,8 @@ class Family(Group):
 
     PARAMETERS: ClassVar[dict[str, Domain | None]] = {}
     SETTINGS: ClassVar[tuple[str, ...]] = ()  # the distribution's other attributes that matter
-    CONSTANTS: ClassVar[dict[str, Any]] = {}  # settings that are the same for all: "symbols", "bounded"
+    # Settings that are the same for all: "symbols", "bounded", and "narrows" if a density can grow without limit.
+    CONSTANTS: ClassVar[dict[str, Any]] = {}
 
     @classmethod
     def read(cls, module: Any, reader: Reader, scope: Scope) -> Node:
@@ -84,7 +85,7 @@ class Family(Group):
         shape, spread = self._shapes[name][1:], False
         for node, first in zip(self.nodes, self.firsts, strict=True):
             if (value := parameters.value(node, name)).size != node.size * math.prod(shape):
-                if value.size != 1 or len(shape) > 1:
+                if value.size != node.size or len(shape) > 1:
                     raise ValueError(
                         f"{self.names[first]} has {name} of shape {value.shape}, but needs {shape}."
                     )
@@ -95,7 +96,8 @@ class Family(Group):
         for name, slots in self.slots.items():
             values = [parameters.values[slot] for slot in slots]
             if name in self._spread:
-                values = [np.repeat(value, self.d) if value.size == 1 else value for value in values]
+                pairs = zip(values, self.sizes, strict=True)
+                values = [np.repeat(value, self.d) if value.size == size else value for value, size in pairs]
             joined = values[0] if len(values) == 1 else np.concatenate(values, axis=None)
             setattr(self, name, joined.reshape(self._shapes[name]))
 
@@ -182,7 +184,7 @@ class Family(Group):
     def assign(self, update: Update, name: str, new: Float64Array) -> None:
         for slot, rows in self._trained[name]:
             old = update.old.values[slot]
-            own = new[rows, 0] if old.size == 1 else new[rows]
+            own = new[rows, 0] if old.size == rows.stop - rows.start else new[rows]
             update.assign(slot, own if own.shape == old.shape else own.reshape(old.shape))
 
     @cached_property

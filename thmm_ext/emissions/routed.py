@@ -90,9 +90,10 @@ class Routed(Composite):
     def collect(self, statistics: Statistics, update: Update) -> None:
         if update.starting:  # `initial` starts from all of the emission's frames, not from the first few
             return super().collect(Statistics({k: v for k, v in statistics.items() if k == "later"}), update)
+        owned = np.eye(len(self.nodes)).repeat([node.size for node in self.nodes], axis=1)
         priors = [
             (frames, PRIOR_WEIGHT * node.scope.smoothing / len(frames) * column)
-            for node, column in zip(self.nodes, np.eye(self.n_columns), strict=True)
+            for node, column in zip(self.nodes, owned, strict=True)
             if (frames := update.old.value(node, "prior_frames")) is not None and node.scope.smoothing
         ]
         if priors and update.smoothed:

@@ -75,7 +75,7 @@ KINDS = {
         caches="_cache",
     ),
     "symbol-column": Kind(".inference.columns:SymbolColumn", "name symbols"),
-    "history": Kind(".training.em:History", "objective frames stop_reason"),
+    "history": Kind(".training.convergence:History", "objective frames stop_reason remaining_gain"),
     "size-choice": Kind(".models.selection:Choice", "model size criteria"),
     "quantizer": Kind(
         ".models.quantizer:Quantizer", "n_symbols standardize random_state centres_ scale_ columns_"

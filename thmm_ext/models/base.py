@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.exceptions import ConvergenceWarning
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from thmm_ext.emissions.own_parameters import own_parameters
@@ -29,9 +30,16 @@ from thmm_ext.models.summary.table import summary
 from thmm_ext.parameters import modules, origins
 from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.update import Rule
+from thmm_ext.training import fitting
 from thmm_ext.training.adaptation import RELEVANCE, MaximumAPosteriori, held_parameters
-from thmm_ext.training.em import History, Trainable, run_em
-from thmm_ext.training.sources import InMemory, Source, as_source, sequences_or_source
+from thmm_ext.training.convergence import History
+from thmm_ext.training.effort import AUTO
+from thmm_ext.training.em import Trainable
+from thmm_ext.training.sources import InMemory, Source, as_source, count_frames, sequences_or_source
+
+
+def _or_auto(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda name, value: value if isinstance(value, str) and value == AUTO else check(name, value)
 
 
 class SequenceModel(Distribution):
@@ -43,9 +51,11 @@ class SequenceModel(Distribution):
 
     Parameters
     ----------
-    max_iter : the most EM iterations.
-    tol : EM stops once an iteration gains less than this for each frame. None runs all `max_iter`.
-    n_init : how many starts to try; the one with the best objective is kept.
+    max_iter : the most EM iterations from a start. "auto" allows what a problem of this size can afford.
+    tol : "auto" stops when next to nothing is left to gain. With a number, EM stops once an iteration gains less
+        than that for each frame. None runs all `max_iter`.
+    n_init : "auto" searches among as many starts as the problem can afford. With a number, so many starts are each
+        run to the end, and the best is kept.
     inertia : the share of the old parameters that an update keeps.
     frozen : whether training leaves this model's own parameters alone.
     random_state : the seed of initialisation and of sampling.
@@ -55,9 +65,9 @@ class SequenceModel(Distribution):
 
     # Each setting, and the check that gives its value from its name and what the user set.
     SETTINGS: ClassVar[dict[str, Callable[[str, Any], Any]]] = {
-        "max_iter": arguments.count,
-        "tol": lambda name, tol: None if tol in (None, -math.inf) else arguments.amount(name, tol),
-        "n_init": arguments.count,
+        "max_iter": _or_auto(arguments.count),
+        "tol": _or_auto(lambda name, tol: None if tol in (None, -math.inf) else arguments.amount(name, tol)),
+        "n_init": _or_auto(arguments.count),
         "random_state": arguments.anything,
         "verbose": arguments.anything,
     }
@@ -74,9 +84,9 @@ class SequenceModel(Distribution):
     def __init__(
         self,
         *,
-        max_iter: int = 100,
-        tol: float | None = 1e-4,
-        n_init: int = 1,
+        max_iter: int | str = "auto",
+        tol: float | str | None = "auto",
+        n_init: int | str = "auto",
         inertia: float = 0.0,
         frozen: bool = False,
         random_state: Any = None,
@@ -204,8 +214,7 @@ class SequenceModel(Distribution):
 
     def bic(self, X: Any) -> float:
         """The Bayesian information criterion on `X`, counting each frame as an observation; lower is better."""
-        source = as_source(X, self.d, columns=self.columns or UNNAMED)
-        frames = sum(source.map(_count_frames))
+        frames = count_frames(source := as_source(X, self.d, columns=self.columns or UNNAMED))[0]
         return self.n_parameters * math.log(frames) - 2 * self.score(source)
 
     def summary(
@@ -248,14 +257,10 @@ class SequenceModel(Distribution):
         """
         given = (reader := self._read()).parameters
         source, rng = as_source(X, given.n_features, sample_weight, priors, self.columns), self._generator()
-        max_iter, tol, n_init = (given.root.settings[name] for name in ("max_iter", "tol", "n_init"))
-        fits = (
-            run_em(given.started(source, rng), source, max_iter, tol, self.verbose)
-            for _ in range(1 if given.ready else n_init)
-        )
-        best = max(fits, key=lambda fit: fit.history.objective[-1])
-        trained = best.parameters.finished(source)
-        _warn(trained.notes(best.statistics), depth=4)
+        best = fitting.fit(given, source, rng, self.verbose)
+        trained = best.parameters
+        _warn(best.notes, depth=4)
+        _warn(best.shortfall, depth=4, category=ConvergenceWarning)
         self._write(reader, trained)
         self._reset_cache()
         self.history = best.history
@@ -388,10 +393,6 @@ def _checked_score(parameters: Trainable, batch: Batch) -> Float64Array:
     return parameters.score(as_batch(batch, parameters.n_features, columns=parameters.columns or UNNAMED))
 
 
-def _count_frames(batch: Batch) -> int:
-    return len(batch.frames)
-
-
 _quiet: ContextVar[bool] = ContextVar("quiet", default=False)
 
 
@@ -405,6 +406,6 @@ def quietly() -> Iterator[None]:
         _quiet.reset(token)
 
 
-def _warn(notes: list[str], depth: int = 3) -> None:
+def _warn(notes: list[str], depth: int = 3, category: type[Warning] = UserWarning) -> None:
     if notes and not _quiet.get():
-        warnings.warn(" ".join(notes), stacklevel=depth)
+        warnings.warn(" ".join(notes), category, stacklevel=depth)

@@ -21,6 +21,7 @@ from thmm_ext.models.gmm import TemporalGMM
 from thmm_ext.models.hmm.model import TemporalHMM
 from thmm_ext.parameters.modules import as_parameter, copied, walk
 from thmm_ext.parameters.probabilities import TOLERANCE
+from thmm_ext.training.effort import AUTO
 
 NOT_OVER_FRAMES = (BayesClassifier, BayesianNetwork, FactorGraph, ConditionalCategorical)
 
@@ -121,6 +122,8 @@ def to_pomegranate(model: Any) -> DenseHMM | GeneralMixtureModel:
     states = [_plain(state, f"state {j}", done) for j, state in enumerate(model.distributions)]
     n, names = model.k, ("max_iter", "sample_length", "return_sample_paths")
     options = _holding(model) | {name: getattr(model, name) for name in names}
+    if options["max_iter"] == AUTO:
+        del options["max_iter"]
     dense = DenseHMM(states, np.eye(n), np.eye(n)[0], np.ones(n), **options)
     for name in ("starts", "edges", "ends"):
         if (logs := getattr(model, name)) is not None:

@@ -1,5 +1,6 @@
 """A mixture whose component follows a Markov chain."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -194,15 +195,14 @@ class MixtureParameters(MarkovParameters):
     def decoding(self, labelled: bool = False, components: bool = False) -> Network:
         return self.network(self._variant(labelled=True))
 
-    def start(self, sample: Batch, rng: np.random.Generator) -> Self:
-        starter = Starter(sample, rng, self.largest)
+    def _start(self, starter: Starter) -> Self:
+        candidates = list(guesses(self, starter, by_window=self.order > 0))
+        return best_start(starter.batch, candidates, partial(self.from_labels, starter))
 
-        def start(labels: IndexArray) -> Any:
-            counts = np.bincount(labels[labels >= 0], minlength=self.n_states) + 1
-            weighed = self.filled({self.root.slots["priors"]: counts / counts.sum()})
-            return starter.start(weighed, self.root.parts, labels).completed()
-
-        return best_start(sample, list(guesses(self, starter, by_window=self.order > 0)), start)
+    def from_labels(self, starter: Starter, labels: IndexArray) -> Self:
+        counts = np.bincount(labels[labels >= 0], minlength=self.n_states) + 1
+        weighed = self.filled({self.root.slots["priors"]: counts / counts.sum()})
+        return starter.start(weighed, self.root.parts, labels).completed()
 
     def maximize(self, statistics: Statistics) -> tuple[Self, float]:
         new, log_prior = super().maximize(statistics)

@@ -1,6 +1,7 @@
 """The parameters that training may change, each once, as one vector of unconstrained numbers."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -31,6 +32,22 @@ class Coordinates(Generic[Record]):
             chart = slot.domain.chart(_joined(origin.values, slots))
             self.tables.append((slots, chart, slice(self.size, self.size + chart.size)))
             self.size += chart.size
+
+    @cached_property
+    def logs(self) -> np.ndarray:
+        """Which coordinates are logs, and so have no unit."""
+        return self._mask("logs")
+
+    @cached_property
+    def odds(self) -> np.ndarray:
+        """Which are the log odds of an entry against the one that was its row's largest."""
+        return self._mask("odds")
+
+    def _mask(self, name: str) -> np.ndarray:
+        mask = np.zeros(self.size, bool)
+        for _, chart, part in self.tables:
+            mask[part] = getattr(chart, name)
+        return mask
 
     def vector(self, record: Record) -> Float64Array:
         parts = [chart.free(_joined(record.values, slots)) for slots, chart, _ in self.tables]

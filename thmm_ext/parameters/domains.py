@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy.special import expit, logit
@@ -17,9 +17,9 @@ class Chart(NamedTuple):
     size: int
     free: Callable[[Float64Array], Float64Array]  # a value's coordinates, (size,)
     bound: Callable[[Float64Array], Float64Array]  # the value at any coordinates
-    pull: Callable[
-        [Float64Array, Float64Array], Float64Array
-    ]  # (value, gradient by it) -> by its coordinates
+    pull: Callable[[Float64Array, Float64Array], Float64Array]  # a gradient by the value, as one by them
+    logs: Any = False  # which coordinates are logs, of a scale or of odds
+    odds: bool = False  # whether they are the log odds of a row's entries
 
 
 class Domain(Protocol):
@@ -50,7 +50,7 @@ class Interval:
             each = gradient[inside] * self.slope(at[inside])
             return each.sum(keepdims=True)[:size] if self.repeated else each
 
-        return Chart(size, lambda at: self.link(at[inside][:size]), bound, pull)
+        return Chart(size, lambda at: self.link(at[inside][:size]), bound, pull, self.low == 0)
 
 
 def _logistic_slope(value: Float64Array) -> Float64Array:
@@ -87,7 +87,7 @@ class Covariance:
             by_root[diagonal] *= root[diagonal]
             return by_root[lower]
 
-        return Chart(int(lower.sum()), free, bound, pull)
+        return Chart(int(lower.sum()), free, bound, pull, diagonal[lower])
 
 
 def _cholesky(covariance: Float64Array) -> Float64Array:
@@ -138,7 +138,7 @@ class Simplex:
             by_logs = np.where(movable, (gradient if self.logs else gradient * at).reshape(old.shape), 0.0)
             return by_logs[places] - np.exp(self._logs(at)[places] - mass[rows]) * by_logs.sum(axis=1)[rows]
 
-        return Chart(len(rows), free, bound, pull)
+        return Chart(len(rows), free, bound, pull, True, True)
 
 
 COVARIANCE, PROBABILITIES, LOG_PROBABILITIES = Covariance(), Simplex(), Simplex(logs=True)

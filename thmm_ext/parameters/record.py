@@ -34,7 +34,8 @@ class Scope(NamedTuple):
     inertia: float = 0.0
     min_variance: tuple[float, ...] | None = None  # one for all features, or one each
     typical_variance: tuple[float, ...] | None = None
-    one_feature: bool = False  # whether it is inside IndependentComponents
+    feature: int | None = None  # the one that it sees, inside IndependentComponents
+    transformed: bool = False  # whether it sees a function of the frames, such as their logs
 
     def inside(self, name: Any, **changes: Any) -> "Scope":
         return self._replace(path=f"{self.path}{name}.", **changes)
@@ -70,6 +71,7 @@ class Parameters:
     modules: tuple[Any, ...] = ()  # emissions that keep their own state; only copies of them are trained
     n_features: int | None = None
     columns: Columns | None = None
+    least_variances: Any = None  # (features,): what the data being fitted can show, as when it is rounded
     conflict: str | None = None  # a tie that EM cannot honour
     _derived: dict[Any, Any] = field(default_factory=dict)
     _prototypes: dict[Any, Any] = field(default_factory=dict)  # shared by records that differ only in values
@@ -127,7 +129,7 @@ class Parameters:
         return self.values[node.slots[name]]
 
     def features_of(self, node: Node) -> int | None:
-        return 1 if node.scope.one_feature else self.n_features
+        return self.n_features if node.scope.feature is None else 1
 
     def lacks(self, node: Node) -> bool:
         """Whether the node, or a part of it, has a parameter that only data can supply."""

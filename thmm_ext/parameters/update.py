@@ -71,6 +71,7 @@ class Update:
             raise ValueError(TIE.format(old.conflict))
         self.old, self._modules = old, modules
         self.starting = starting  # the old values are placeholders, which bound nothing
+        self.strict = starting  # whether floors hold even for old values below them
         self.smoothed = smoothed  # whether parts add pseudo-counts; not where a rule brings its own prior
         self.log_prior = 0.0  # of the old values
         self._values: dict[int, Float64Array] = {}

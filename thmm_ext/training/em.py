@@ -1,8 +1,9 @@
 """The EM loop that trains every model."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -11,7 +12,6 @@ import torch
 
 from thmm_ext._progress import QUIET_SECONDS, Step
 from thmm_ext.emissions import stock
-from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.columns import SymbolColumn, refuse_symbols, symbol_columns
 from thmm_ext.inference.statistics import Statistics, total
@@ -20,24 +20,11 @@ from thmm_ext.inference.validation import as_batch
 from thmm_ext.parameters.modules import copied
 from thmm_ext.parameters.record import Parameters
 from thmm_ext.parameters.update import Rule
+from thmm_ext.training.acceleration import Extrapolation
+from thmm_ext.training.convergence import History, Stopping, gain_left, gain_ratio
 from thmm_ext.training.sources import SAMPLE_FRAMES, Source, unweighted
 
-
-@dataclass
-class History:
-    """How a fit went.
-
-    `objective` holds what EM maximises, as it stood before each update: the weighted log-likelihood plus
-    the log prior of any smoothing. `stop_reason` is "converged" or "max_iter".
-    """
-
-    objective: list[float] = field(default_factory=list)
-    frames: float = 0.0
-    stop_reason: str = "max_iter"
-
-    @property
-    def converged(self) -> bool:
-        return self.stop_reason == "converged"
+REMEMBERED = 4  # ratios of gains, of which the slowest counts
 
 
 class Trainable(Parameters):
@@ -63,6 +50,19 @@ class Trainable(Parameters):
         """One M-step, and the log prior of the old values."""
         raise NotImplementedError
 
+    def maximize_strictly(self, statistics: Statistics) -> Self:
+        """One M-step in which no floor yields to an old value below it."""
+        return self.maximize(statistics)[0]
+
+    @property
+    def climbs(self) -> bool:
+        """Whether every iteration raises the objective, so that EM ends at a maximum of it."""
+        return True
+
+    def explorer(self, given: Self, sample: Batch, rng: np.random.Generator) -> Any:
+        """The `Explorer` that proposes other starts than this record, which was started from `given`.
+        None is for the one that starts `given` anew each time."""
+
     def revise(self, anchor: Self, observed: Sequence[Statistics], rule: Rule) -> Self:
         """One M-step by a rule that leans on `anchor`, from exact statistics."""
         raise NotImplementedError
@@ -84,12 +84,28 @@ class Trainable(Parameters):
         """Pass frames on to copies of `modules`, which then travel with the statistics."""
         return statistics
 
+    def handicap(self, sample: Batch) -> float:
+        """How much of the sample's log-likelihood is owed to parts that have shrunk onto a few values."""
+        return 0.0
+
+    def refloored(self, sample: Batch) -> Self:
+        """The record itself or, if a part has shrunk onto repeated values, one with floors to go on from."""
+        return self
+
+    def hedged(self, statistics: Statistics, nats: float) -> Self:
+        """The record with a start that is not certain, at a cost to the log-likelihood of at most `nats`."""
+        return self
+
+    def ordered(self, given: Self, sample: Batch) -> tuple[Self, Any]:
+        """The record with a stable order among the states that `given` does not tell apart; and that order."""
+        return self, None
+
     def finished(self, source: Source) -> Self:
         """What follows the last iteration."""
         return self
 
-    def notes(self, statistics: Statistics) -> list[str]:
-        """What deserves a warning in the statistics of the last iteration."""
+    def notes(self, statistics: Statistics, order: Any = None) -> list[str]:
+        """What deserves a warning in the statistics of the last iteration, since which the states took `order`."""
         return []
 
     def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
@@ -173,35 +189,98 @@ class Fit(NamedTuple, Generic[Record]):
     statistics: Statistics  # of the last iteration
 
 
-def run_em(
-    parameters: Record, source: Source, max_iter: int, tol: float | None, verbose: bool = False
-) -> Fit[Record]:
-    """Iterate until the objective gains less than `tol` a frame; with `tol=None`, `max_iter` times."""
-    history = History()
-    started, bar = time.perf_counter(), None
-    try:
-        for iteration in range(arguments.count("max_iter", max_iter)):
-            began = time.perf_counter()
-            stop_if_interrupted()
-            statistics = source.expectation(parameters)
-            if not statistics["frames"] > 0:
-                raise ValueError("Every sequence has the weight 0, so there is nothing to fit.")
-            parameters, log_prior = parameters.maximize(statistics)
-            history.frames = statistics["frames"]
-            history.objective.append(statistics["log_likelihood"] + log_prior)
-            if iteration == 0:
-                continue
-            gain, now = history.objective[-1] - history.objective[-2], time.perf_counter()
-            if verbose:
-                print(f"[{iteration}] Improvement: {gain:.6g}, Time: {now - began:.4f}s")
-            elif bar is not None:
-                bar.update()
-            elif now - started > QUIET_SECONDS and not in_parallel():
-                bar = Step("EM", max_iter, iteration + 1, delay=0)
-            if tol is not None and abs(gain) < tol * history.frames:
-                history.stop_reason = "converged"
-                break
-    finally:
-        if bar is not None:
-            bar.close()
-    return Fit(parameters, history, statistics)
+class _Step(NamedTuple, Generic[Record]):
+    """One iteration, from `old` to `new`."""
+
+    objective: float  # of `old`
+    old: Record
+    new: Record
+    statistics: Statistics
+
+
+def run_em(parameters: Record, source: Source, stopping: Stopping, verbose: bool = False) -> Fit[Record]:
+    """Iterate until `stopping` says so. If it allows, every third step is followed by an extrapolation."""
+    with closing(_Run[Record](source, stopping, verbose)) as run:
+        return run.from_start(parameters)
+
+
+class _Run(Generic[Record]):
+    def __init__(self, source: Source, stopping: Stopping, verbose: bool) -> None:
+        self.source, self.stopping, self.verbose = source, stopping, verbose
+        self.history, self.passes = History(), 0
+        self.extrapolation = Extrapolation[Record]()
+        self.ratios: deque[float] = deque(maxlen=REMEMBERED if stopping.accelerated else 1)
+        self._began = self._last_time = time.perf_counter()
+        self._bar: Step | None = None
+
+    def from_start(self, parameters: Record) -> Fit[Record]:
+        climbs, step = parameters.climbs, self._step(parameters)
+        path = [parameters]  # the records since the last extrapolation, of which three are kept
+        while True:
+            self._record(step)
+            path, ahead = [*path[-3:], step.new], None
+            if estimated := len(path) == 4 and climbs:
+                self._estimate_gain()
+                if (proposal := self._proposal(path[1:])) is not None:
+                    ahead = self._leap(proposal, step.objective)
+                    path = [step.new if ahead is None else ahead.old]
+            if ahead is None and self._has_converged(estimated):
+                self.history.stop_reason = "converged"
+            if ahead is None and (self.history.converged or self.passes >= self.stopping.max_iter):
+                return Fit(step.new, self.history, step.statistics)
+            step = ahead or self._step(step.new)
+
+    def _estimate_gain(self) -> None:
+        """An extrapolation stirs up quick modes, behind which the slowest hides for a while."""
+        self.ratios.append(gain_ratio(self.history.objective))
+        self.history.remaining_gain = gain_left(self.history.objective, max(self.ratios))
+
+    def _has_converged(self, estimated: bool = True) -> bool:
+        (_, tol, gain, _), history = self.stopping, self.history
+        if tol is not None and len(history.objective) > 1:
+            return abs(history.objective[-1] - history.objective[-2]) < tol * history.frames
+        return estimated and gain is not None and (history.remaining_gain or 0.0) < gain
+
+    def _proposal(self, path: list[Record]) -> Record | None:
+        if not self.stopping.accelerated or self.passes + 2 > self.stopping.max_iter:
+            return None
+        if self._has_converged():
+            return self.extrapolation.revived(path)
+        return self.extrapolation.onward(path, self.ratios[-1])
+
+    def _expect(self, parameters: Record) -> Statistics:
+        stop_if_interrupted()
+        self.passes += 1
+        statistics = self.source.expectation(parameters)
+        if not statistics["frames"] > 0:
+            raise ValueError("Every sequence has the weight 0, so there is nothing to fit.")
+        return statistics
+
+    def _step(self, parameters: Record) -> _Step[Record]:
+        new, log_prior = parameters.maximize(statistics := self._expect(parameters))
+        return _Step(statistics["log_likelihood"] + log_prior, parameters, new, statistics)
+
+    def _leap(self, proposal: Record, to_beat: float) -> _Step[Record] | None:
+        """A step from the proposal, once a first one has brought it within the floors, if that is no worse."""
+        try:
+            step = self._step(proposal.maximize_strictly(self._expect(proposal)))
+        except ValueError:  # parameters so far off that the data is impossible
+            step = None
+        self.extrapolation.judged(kept := step is not None and step.objective > to_beat)
+        return step if kept else None
+
+    def _record(self, step: _Step[Record]) -> None:
+        (objective := self.history.objective).append(step.objective)
+        self.history.frames, now = step.statistics["frames"], time.perf_counter()
+        if self.verbose and len(objective) > 1:
+            gain, seconds = objective[-1] - objective[-2], now - self._last_time
+            print(f"[{len(objective) - 1}] Improvement: {gain:.6g}, Time: {seconds:.4f}s")
+        elif self._bar is not None:
+            self._bar.update()
+        elif now - self._began > QUIET_SECONDS and not self.verbose and not in_parallel():
+            self._bar = Step("EM", self.stopping.max_iter, self.passes, delay=0)
+        self._last_time = now
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -100,9 +100,10 @@ class Starter:
         group, priors = emission_set(initials, ["an initial"] * len(initials), parameters), {}
         for k, leaf in enumerate(owners.values()):
             with suppress(NotImplementedError, AttributeError):  # one that cannot sample goes without
-                drawn = group.draw(k, 4 * self.batch.n_features + 16, None, self.rng)
+                # Not the caller's seed, on which the maximum would then depend.
+                drawn = group.draw(k, 4 * self.batch.n_features + 16, None, np.random.default_rng(0))
                 priors[leaf.slots["prior_frames"]] = np.array(drawn, np.float64)
-        return parameters.replace(priors)
+        return parameters.filled(priors)
 
     def _estimate(self, parameters: Record, leaves: list[Node], columns: IndexArray) -> Record:
         parameters, given = parameters.detached(), parameters.values

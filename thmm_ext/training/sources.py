@@ -82,6 +82,16 @@ def unweighted(sample: Batch, keep_all: bool = False) -> Batch:
     return replace(sample.take(chosen), weights=None, stacked=False)
 
 
+def count_frames(source: Source) -> tuple[int, float]:
+    """How many frames there are, and their total weight."""
+    frames, weighted = np.sum(list(source.map(_frames)), axis=0)
+    return int(frames), float(weighted)
+
+
+def _frames(batch: Batch) -> tuple[int, float]:
+    return len(batch.frames), batch.weighted_frames
+
+
 def largest_values(source: Source) -> Float64Array:
     """Each feature's largest value, or 0."""
     return np.max(list(source.map(_largest)), axis=0) if source.largest is None else source.largest

@@ -17,6 +17,7 @@ from thmm_ext.inference.lattice.first_pass import LabelChains
 from thmm_ext.inference.threads import parallel_map
 from thmm_ext.models.base import quietly
 from thmm_ext.models.hmm.model import TemporalHMM
+from thmm_ext.training.effort import AUTO
 
 REFIT_ITERATIONS = 3
 
@@ -36,7 +37,8 @@ class PerLabel(Scorer):
         return self
 
     def refit(self, segments: Segments, labels: IndexArray) -> None:
-        for _ in range(min(REFIT_ITERATIONS, self.models[0].max_iter)):
+        most = self.models[0].max_iter
+        for _ in range(REFIT_ITERATIONS if most == AUTO else min(REFIT_ITERATIONS, most)):
             self._summarize(segments, labels)
             self._from_summaries(segments.lengths, labels)
 

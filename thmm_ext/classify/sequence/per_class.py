@@ -19,6 +19,7 @@ from thmm_ext.inference.threads import in_parallel, parallel_map
 from thmm_ext.models.base import SequenceModel, quietly
 from thmm_ext.models.conversion import from_pomegranate
 from thmm_ext.models.markov.model import MarkovModel
+from thmm_ext.training.effort import briefly
 from thmm_ext.training.sources import Source, largest_values
 
 
@@ -87,7 +88,8 @@ def fit_one(
     own.random_state, source.largest = seed, largest
     if isinstance(own, MarkovModel) and typical is not None:
         own.typical_variance = typical
-    return own.fit(source)
+    with briefly():
+        return own.fit(source)
 
 
 def each_class(train: Callable[[int], SequenceModel], data: ClassData) -> list[SequenceModel]:

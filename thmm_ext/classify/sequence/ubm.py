@@ -15,6 +15,7 @@ from thmm_ext.inference.batch import Float64Array
 from thmm_ext.models.base import SequenceModel, quietly
 from thmm_ext.models.markov.model import MarkovModel
 from thmm_ext.parameters.modules import copied, members
+from thmm_ext.training.effort import briefly
 from thmm_ext.training.sources import Source, largest_values
 
 
@@ -47,7 +48,8 @@ def fit_on_codebook(background: SequenceModel, source: Source) -> SequenceModel:
     """A copy of the UBM that keeps its components, with weights and transitions fitted to one class."""
     model = copied(background)
     _freeze_components(model)
-    return model.fit(source)
+    with briefly():
+        return model.fit(source)
 
 
 def _freeze_components(module: Any) -> None:

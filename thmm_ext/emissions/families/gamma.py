@@ -23,6 +23,7 @@ NEWTON_STEPS = 8
 class Gammas(ExponentialFamily):
     DISTRIBUTIONS = (Gamma,)
     PARAMETERS = {"shapes": POSITIVE, "rates": POSITIVE}
+    CONSTANTS = {"narrows": True}
     shapes: Float64Array
     rates: Float64Array
 

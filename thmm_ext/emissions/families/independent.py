@@ -32,7 +32,13 @@ class ByFeature(Composite):
                 name: _of_feature(getattr(scope, name), i) for name in ("min_variance", "typical_variance")
             }
             parts.append(
-                read_emission(part, reader, inner._replace(inertia=inertia, one_feature=True, **floors))
+                read_emission(
+                    part,
+                    reader,
+                    inner._replace(
+                        inertia=inertia, feature=i if scope.feature is None else scope.feature, **floors
+                    ),
+                )
             )
         reader.settled.append((module, node := Node(cls, scope, {}, {}, tuple(parts))))
         return node

@@ -1,5 +1,6 @@
 """The record of an HMM: how it is read, composed of emissions and transitions, and started."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ from thmm_ext.parameters.modules import inertia_of
 from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.record import Node, Scope
 from thmm_ext.training.clustering import flat_start, transitions
+from thmm_ext.training.convergence import Stopping
 from thmm_ext.training.em import run_em
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import InMemory
@@ -117,20 +119,25 @@ class HMMParameters(MarkovParameters):
     def decoding(self, labelled: bool = False, components: bool = False) -> Network:
         return self.network("components" if components else self._variant(labelled))
 
-    def start(self, sample: Batch, rng: np.random.Generator) -> Self:
-        given = self.with_chain() if self.root.settings["topology"] == "left-right" else self
-        starter, root, n = Starter(sample, rng, self.largest), self.root, self.n_states
-        edges, ends = given.value(root, "edges"), given.value(root, "ends")
+    def _start(self, starter: Starter) -> Self:
+        if self.is_left_right() and starter.batch.priors is None:
+            return self.from_labels(starter, self._aligned(starter.batch))
+        candidates = list(guesses(self, starter, by_window=True))
+        return best_start(starter.batch, candidates, partial(self.from_labels, starter))
 
-        def start(labels: IndexArray) -> Any:
-            moves = (
-                {root.slots["edges"]: np.log(transitions(labels, sample, n))} if edges is ends is None else {}
-            )
-            return starter.start(given.filled(moves), root.parts, labels).completed()
+    def _with_topology(self) -> Self:
+        return self.with_chain() if self.root.settings["topology"] == "left-right" else self
 
-        if edges is not None and not np.tril(np.exp(edges), -1).any() and n > 1 and sample.priors is None:
-            return start(self._aligned(sample))
-        return best_start(sample, list(guesses(self, starter, by_window=True)), start)
+    def is_left_right(self) -> bool:
+        edges = self._with_topology().value(self.root, "edges")
+        return edges is not None and len(edges) > 1 and not np.tril(np.exp(edges), -1).any()
+
+    def from_labels(self, starter: Starter, labels: IndexArray) -> Self:
+        given, root = self._with_topology(), self.root
+        if given.value(root, "edges") is given.value(root, "ends") is None:
+            moves = transitions(labels, starter.batch, self.n_states)
+            given = given.filled({root.slots["edges"]: np.log(moves)})
+        return starter.start(given, root.parts, labels).completed()
 
     def _aligned(self, sample: Batch) -> IndexArray:
         """A flat start. Before mixtures are seeded, one Gaussian a state moves its boundaries."""
@@ -149,5 +156,5 @@ class HMMParameters(MarkovParameters):
         scope = Scope(typical_variance=self.root.scope.typical_variance)
         proxy = self.read(holder, Reader(), scope, self.root.settings | settings)
         proxy = Starter(sample, np.random.default_rng(0)).start(proxy, proxy.root.parts, labels).completed()
-        proxy = run_em(proxy, InMemory(sample), ALIGNING_ITERATIONS, None).parameters
+        proxy = run_em(proxy, InMemory(sample), Stopping(ALIGNING_ITERATIONS)).parameters
         return estimators.best_paths(proxy.network(), sample).substates

@@ -11,12 +11,13 @@ import thmm_ext.emissions.families  # noqa: F401  # which registers them
 from thmm_ext.emissions.emission_set import Mixtures
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference import autograd
-from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.columns import SymbolColumn, called
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.updates import STARVED
-from thmm_ext.models.markov import estimators
+from thmm_ext.models.markov import collapse, estimators, ordering
+from thmm_ext.models.markov.exploring import ChainExplorer
 from thmm_ext.models.markov.network import Network
 from thmm_ext.models.markov.transitions import ComponentTransitions
 from thmm_ext.parameters import attributes
@@ -25,8 +26,10 @@ from thmm_ext.parameters.record import Node
 from thmm_ext.parameters.update import Rule, Update
 from thmm_ext.training.em import Trainable
 from thmm_ext.training.fuzzy import FUZZY_RULES
+from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Source, largest_values
 
+ROUNDING_FRAMES = 2000  # enough to see a grid
 VARIANTS = {"states", "labelled", "components", "mixture"}
 
 
@@ -85,7 +88,12 @@ class MarkovParameters(Trainable):
     def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
         """Training starts from a sample, but the emissions must allow every frame that follows."""
         if self.ready:
-            return super().started(source, rng)
+            rounded = (
+                source.on_sample(collapse.rounding_variances, ROUNDING_FRAMES) if self._narrows else None
+            )
+            return Trainable.started(
+                self if rounded is None else self.replace(least_variances=rounded), source, rng
+            )
         if not self.root.parts:
             raise ValueError(
                 "This TemporalHMM has no states. Give it distributions, or call add_distributions."
@@ -112,6 +120,67 @@ class MarkovParameters(Trainable):
                 f"X has {len(column.symbols)} symbols in {called(column)}, but the model has only {most:g}. Give "
                 "it more, or drop any that do not occur with cat.remove_unused_categories()."
             )
+
+    @property
+    def _narrows(self) -> bool:
+        return self.root.has("narrows")
+
+    def start(self, sample: Batch, rng: np.random.Generator) -> Self:
+        rounded = collapse.rounding_variances(sample) if self._narrows else None
+        return self.replace(least_variances=rounded)._start(Starter(sample, rng, self.largest))
+
+    def _start(self, starter: Starter) -> Self:
+        """The usual start, from clusters of the frames."""
+        raise NotImplementedError
+
+    def from_labels(self, starter: Starter, labels: IndexArray) -> Self:
+        """The record with values wherever it lacks them, from a guess of each frame's state, or -1."""
+        raise NotImplementedError
+
+    def is_left_right(self) -> bool:
+        """Whether the chain, as given, never returns to an earlier state."""
+        return False
+
+    @property
+    def climbs(self) -> bool:
+        return self.root.settings["estimator"] == "baum-welch" and not self.root.has("by_gradient")
+
+    def explorer(self, given: Self, sample: Batch, rng: np.random.Generator) -> Any:
+        return ChainExplorer(self, given, sample, rng)
+
+    def handicap(self, sample: Batch) -> float:
+        return collapse.handicap(self, sample)
+
+    def refloored(self, sample: Batch) -> Self:
+        if (floors := collapse.raised_floors(self, sample)) is None:
+            return self
+        new = self.replace(
+            least_variances=np.maximum(floors, 0 if self.least_variances is None else self.least_variances)
+        )
+        return new.maximize_strictly(InMemory(sample).expectation(new))
+
+    def hedged(self, statistics: Statistics, nats: float) -> Self:
+        slot = self.root.slots.get("starts")
+        if (
+            slot is None
+            or self.values[slot] is None
+            or self.slots[slot].inertia == 1
+            or not self.root.scope.smoothing
+        ):
+            return self
+        starts, sequences = np.exp(self.values[slot]), self._parts(statistics)[1]["starts"].sum()
+        allowed = self.values[slot] > -np.inf
+        floor = nats / (max(allowed.sum() - 1, 1) * max(sequences, 1))
+        if not (allowed & (starts < floor)).any():
+            return self
+        starts = np.maximum(starts, floor * allowed)
+        return self.replace({slot: log(starts / starts.sum())})
+
+    def ordered(self, given: Self, sample: Batch) -> tuple[Self, Any]:
+        if sample.priors is not None or not (sets := ordering.exchangeable(given)):
+            return self, None
+        order = ordering.stable_order(self, sets, sample)
+        return ordering.reordered(self, order), order
 
     def score(self, batch: Batch) -> Float64Array:
         network = self.network(self._variant(batch.priors is not None))
@@ -171,15 +240,21 @@ class MarkovParameters(Trainable):
         chains = (ComponentTransitions(node) for node in mixtures)
         return {own.node.slots["starts"]: own.logs(self)[0] for own in chains if own.stationary}
 
+    def maximize_strictly(self, statistics: Statistics) -> Self:
+        update = self._collected(statistics)
+        update.strict = True
+        return update.finish()
+
     def revise(self, anchor: Self, observed: Sequence[Statistics], rule: Rule) -> Self:
         update, *others = (self._collected(statistics, smoothed=False) for statistics in observed)
         update.apply(rule, anchor, others)
         return update.finish()
 
-    def notes(self, statistics: Statistics) -> list[str]:
+    def notes(self, statistics: Statistics, order: Any = None) -> list[str]:
         network, sums = self._parts(statistics)
         arrived = sums["starts"] + sums["entry"] + sums["within"].sum(axis=1)
         occupancy = np.bincount(network.states, arrived[network.chain.live])
+        occupancy = occupancy if order is None or len(occupancy) == 1 else occupancy[order]
         named = ", ".join(f"{self.PART} {k}" for k in np.flatnonzero(occupancy <= STARVED * occupancy.sum()))
         return [f"No frame belongs to {named}, so the parameters there stay as they were."] if named else []
 

@@ -10,11 +10,12 @@ from thmm_ext.emissions.frames import Frames
 from thmm_ext.inference.batch import FLOAT64, Batch, IndexArray
 from thmm_ext.models.markov.parameters import MarkovParameters
 from thmm_ext.training.clustering import cluster, windows_of
+from thmm_ext.training.convergence import Stopping
 from thmm_ext.training.em import Record, run_em
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import InMemory
 
-TRIAL_FRAMES, TRIAL_ITERATIONS = 10_000, 6
+TRIAL_FRAMES, TRIAL = 10_000, Stopping(6)
 
 
 def guesses(parameters: MarkovParameters, starter: Starter, by_window: bool) -> Iterator[IndexArray]:
@@ -56,7 +57,5 @@ def best_start(batch: Batch, candidates: list[IndexArray], start: Callable[[Inde
     starts = (one.replace(root=one.root) for one in map(start, candidates))
     return max(
         starts,
-        key=lambda one: run_em(one.replace(root=one.root), trial, TRIAL_ITERATIONS, None).history.objective[
-            -1
-        ],
+        key=lambda one: run_em(one.replace(root=one.root), trial, TRIAL).history.objective[-1],
     )

@@ -62,15 +62,18 @@ class ComponentTransitions(Transitions):
             edges = parameters.value(self.node, "edges")
             return log(stationary(edges)) if self.stationary else parameters.value(self.node, "starts"), edges
         logs = log(parameters.value(self.node, "priors"))
-        return logs, np.broadcast_to(logs, (self.size, self.size))
+        return logs, np.broadcast_to(logs[..., None, :], (*logs.shape, self.size))
 
     def chain(self, parameters: Parameters) -> Chain:
         return Chain.plain(*self.logs(parameters))
 
     def gradients(self, counts: Statistics) -> list[Float64Array]:
         j, k = self.block, self.size
-        entered, moved = counts["starts"][j, :k] + counts["entry"][j, :k], counts["within"][j, :k, :k]
-        return [entered, moved] if self.memory else [entered + moved.sum(axis=0)]
+        entered, moved = (
+            counts["starts"][j, ..., :k] + counts["entry"][j, ..., :k],
+            counts["within"][j, ..., :k, :k],
+        )
+        return [entered, moved] if self.memory else [entered + moved.sum(axis=-2)]
 
     def collect(self, counts: Statistics, update: Update) -> None:
         if self.memory:

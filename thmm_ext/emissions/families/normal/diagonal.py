@@ -44,8 +44,13 @@ class Moments:
 class Gaussians(Family):
     PARAMETERS = {"means": REAL, "covs": POSITIVE}
     SETTINGS: ClassVar[tuple[str, ...]] = ("covariance_type", "min_cov")
+    CONSTANTS = {"narrows": True}
     means: Float64Array  # (columns, features)
     covs: Float64Array
+
+    def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
+        super().__init__(nodes, names, parameters)
+        self._resolved = parameters.least_variances
 
     @classmethod
     def domains(cls, settings: dict[str, Any]) -> dict[str, Domain | None]:
@@ -64,11 +69,14 @@ class Gaussians(Family):
 
     @cached_property
     def limits(self) -> Float64Array:
-        """(columns, features, 3): each variance's absolute floor or NaN, what is typical of it, and `min_cov`."""
-        limits = np.zeros((len(self.nodes), self.d, 3))
+        """(columns, features, 4): each variance's absolute floor or NaN, what is typical of it, `min_cov`, and
+        the least that the data can show."""
+        limits = np.zeros((len(self.nodes), self.d, 4))
         for own, node in zip(limits, self.nodes, strict=True):
             own[:, 0], own[:, 1] = node.scope.min_variance or np.nan, node.scope.typical_variance or 0.0
             own[:, 2] = float(node.settings.get("min_cov") or 0.0)
+            if self._resolved is not None and not node.scope.transformed:
+                own[:, 3] = self._resolved[slice(None) if node.scope.feature is None else node.scope.feature]
         return self.by_column(limits)
 
 
@@ -137,7 +145,7 @@ class DiagonalNormals(Gaussians):
 
     def estimate(self, statistics: Moments, update: Update) -> None:
         means, covs = diagonal_update(
-            statistics.centre, statistics.sums, self.means, self.covs, *self._constraints, update.starting
+            statistics.centre, statistics.sums, self.means, self.covs, *self._constraints, update.strict
         )
         self.assign(update, "means", means)
         self.assign(update, "covs", covs)

@@ -140,7 +140,7 @@ class Regressions(Gaussians):
         covs = residual @ spread @ residual.mT + (miss - shift)[:, :, None] * (miss - shift)[:, None, :]
         # A residual variance is a difference of large terms, and says nothing below their rounding error.
         rounding = RIDGE * apply(residual**2, diagonals(moments[:, :-1, :-1])) * bool(self.order)
-        covs = self._floored((covs + covs.mT) / 2, counts, mean[:, p:], rounding, update.starting)
+        covs = self._floored((covs + covs.mT) / 2, counts, mean[:, p:], rounding, update.strict)
         return slopes, self.intercepts + shift, covs
 
     def _floored(
@@ -149,7 +149,7 @@ class Regressions(Gaussians):
         counts: Float64Array,
         means: Float64Array,
         least: Float64Array,
-        starting: bool,
+        strict: bool,
     ) -> Float64Array:
         variances, old = np.maximum(diagonals(covs), 0), diagonals(self.noise)
         floor = variance_floors(
@@ -162,7 +162,7 @@ class Regressions(Gaussians):
             covs *= np.eye(self.d)
         covs[total == 0] = self.noise[total == 0]
         # A relative floor must yield to an old variance below it, or the objective could fall.
-        relative = np.isnan(self.limits[:, 0, 0]) & (self.limits[:, 0, 2] == 0) & (not starting)
+        relative = np.isnan(self.limits[:, 0, 0]) & (self.limits[:, 0, 2] == 0) & (not strict)
         covs = scatter.floored(covs, floor, self.noise, self.pooled("covs", relative, np.logical_and))
         return np.where(total[:, None, None] > 0, covs, self.noise)
 

@@ -78,7 +78,7 @@ class Stacks(Normals):
 
     @classmethod
     def node(cls, module: Any, reader: Reader, scope: Scope) -> Node:
-        settings = {"covariance_type": reader.get(module, "covariance_type")}
+        settings = cls.CONSTANTS | {"covariance_type": reader.get(module, "covariance_type")}
         slots = {
             name: reader.slot(module, name, scope, domain, inertia=float(module.frozen), plain=True)
             for name, domain in cls.domains(settings).items()

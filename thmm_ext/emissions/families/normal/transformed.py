@@ -54,7 +54,11 @@ class LogNormals(Transformed):
     @classmethod
     def read(cls, module: Any, reader: Reader, scope: Scope) -> Node:
         return Node(
-            cls, scope, {}, {}, (Normals.node(module, reader, scope._replace(typical_variance=None)),)
+            cls,
+            scope,
+            {},
+            {},
+            (Normals.node(module, reader, scope._replace(typical_variance=None, transformed=True)),),
         )
 
     @staticmethod

@@ -50,10 +50,10 @@ class Categoricals(Tables):
         return Linear.independent(means := self.probs @ symbols, self.probs @ symbols**2 - means**2)
 
     def collect(self, statistics: Float64Array, update: Update) -> None:
-        for node, counts in zip(self.nodes, statistics, strict=True):
+        for node, counts in self.by_node(statistics):
             if counts.any():
                 smoothing = float(node.settings["pseudocount"]) or TRACE * node.scope.smoothing
-                update.count(Rows(node.slots["probs"], False, smoothing), counts[:, 0])
+                update.count(Rows(node.slots["probs"], False, smoothing), counts[..., 0, :])
 
 
 class JointCategoricals(Adapter):

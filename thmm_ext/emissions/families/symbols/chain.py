@@ -89,7 +89,7 @@ class SymbolChains(Tables):
         return join([parameters["starts"][:, None], parameters["edges"]], 1)[:, None]
 
     def collect(self, statistics: Float64Array, update: Update) -> None:
-        for node, (counts,) in zip(self.nodes, statistics, strict=True):
+        for node, counts in self.by_node(statistics[:, 0]):
             priors = update.old.value(node, "priors")
             if update.starting and priors is None:
                 seen = counts.sum(axis=0) + 1
@@ -98,7 +98,7 @@ class SymbolChains(Tables):
                 smoothing = (
                     node.scope.smoothing if node.settings["smoothing"] is None else node.settings["smoothing"]
                 )
-                update.count_chain(node, counts[0], counts[1:], smoothing, priors)
+                update.count_chain(node, counts[..., 0, :], counts[..., 1:, :], smoothing, priors)
 
 
 TemporalCategorical.family = SymbolChains

@@ -57,7 +57,7 @@ class SymbolHistories(Tables):
         return parameters["edges"]
 
     def collect(self, statistics: Float64Array, update: Update) -> None:
-        for node, counts in zip(self.nodes, statistics, strict=True):
+        for node, counts in self.by_node(statistics):
             if counts.any():
                 smoothing = (
                     node.scope.smoothing if node.settings["smoothing"] is None else node.settings["smoothing"]

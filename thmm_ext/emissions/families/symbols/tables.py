@@ -1,6 +1,6 @@
 """What the families of symbols share. Each feature is a symbol, drawn from the row that its own past selects."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -99,10 +99,10 @@ class Tables(Family):
 
     @classmethod
     def group_of(cls, node: Node, parameters: Parameters) -> tuple[type[Group], Hashable]:
-        return cls, tuple(parameters.value(node, name).shape for name in cls.PARAMETERS)
+        return cls, tuple(parameters.value(node, name).shape[node.size > 1 :] for name in cls.PARAMETERS)
 
     def shape(self, name: str, parameters: Parameters) -> tuple[int, ...]:
-        return parameters.value(self.nodes[0], name).shape
+        return parameters.value(self.nodes[0], name).shape[self.nodes[0].size > 1 :]
 
     def load(self, parameters: Parameters) -> None:
         super().load(parameters)
@@ -118,9 +118,16 @@ class Tables(Family):
         self.require(
             np.array([self.table.shape[1:3] == (self.d, rows)]), f"{rows} rows for each of {self.d} features"
         )
-        for node, name, logs in zip(self.nodes, self.names, self.table, strict=True):
+        for (node, logs), first in zip(self.by_node(self.table), self.firsts, strict=True):
             if np.isnan(logs).any() or not any(self._records[slot].optimized for slot in node.slots.values()):
-                check_sums(f"the probabilities of {name}", np.exp(logs).reshape(-1, self.n_symbols))
+                check_sums(
+                    f"the probabilities of {self.names[first]}", np.exp(logs).reshape(-1, self.n_symbols)
+                )
+
+    def by_node(self, tables: Float64Array) -> Iterator[tuple[Node, Float64Array]]:
+        """Each node with its table, which has a first axis of columns only if it stands for several."""
+        for node, first in zip(self.nodes, self.firsts, strict=True):
+            yield node, tables[first] if node.size == 1 else tables[first : first + node.size]
 
     def holds_in_float32(self, largest: float) -> bool:
         return True

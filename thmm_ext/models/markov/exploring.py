@@ -1,0 +1,115 @@
+"""The starts that a search tries for a chain model."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.emissions.emission_set import Mixtures
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.group import widened
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, IndexArray
+from thmm_ext.inference.hmm import recursions
+from thmm_ext.models.markov.population import SideBySide, fits_side_by_side
+from thmm_ext.models.markov.proposals import Guesses, Proposer
+from thmm_ext.training.initialization import Starter
+from thmm_ext.training.search import Explorer, Population
+
+STAY = 0.9  # of a guess that starts from long stays
+BLUR = 0.2  # the share of a frame's weight that goes to all states alike, for symbols
+
+
+class ChainExplorer(Explorer[Any]):
+    """Its starts come from guesses of each frame's state. Values that the user gave begin every one."""
+
+    def __init__(self, first: Any, given: Any, sample: Batch, rng: np.random.Generator) -> None:
+        # What `first` learned of the data as a whole stays: the alphabets, and the record's own fields.
+        blank = {i: value for i, value in enumerate(given.values) if first.slots[i].name not in ALPHABETS}
+        super().__init__(first.replace(blank, modules=given.modules, root=first.root), sample, rng)
+        self.first, self.starter = first, Starter(sample, rng, first.largest)
+        self.proposer = Proposer(sample, first.n_states, first.root.has("symbols"), rng)
+        self.in_turn = self.given.is_left_right()
+        # Labelled frames say where each state is.
+        self.worthwhile = sample.priors is None and (
+            first.n_states > 1 or issubclass(first.root.parts[0].kind, Mixtures)
+        )
+        if fits_side_by_side(first) and not self.in_turn:
+            self.population = SideBySide
+
+    @cached_property
+    def neutral(self) -> Any:
+        """A start in which every state has all of the frames."""
+        return self.given.from_labels(self.starter, np.full(len(self.sample.frames), -1))
+
+    @cached_property
+    def priors(self) -> list[int]:
+        """The slots of the priors that a start takes from its frames, and training then leaves."""
+        root = self.given.root
+        nodes = [
+            root,
+            *(node for part in root.parts if not issubclass(part.kind, Mixtures) for node in part.walk()),
+        ]
+        slots = (
+            node.slots[name] for node in nodes for name in ("priors", "prior_frames") if name in node.slots
+        )
+        return [
+            slot
+            for slot in slots
+            if self.given.slots[slot].domain is None and self.given.values[slot] is None
+        ]
+
+    def _from_labels(self, labels: IndexArray) -> Any:
+        return self.given.from_labels(self.starter, labels)
+
+    def _fresh(self, count: int) -> Guesses:
+        return self.proposer.in_turn(count) if self.in_turn else self.proposer.fresh(count)
+
+    def restart(self) -> Any:
+        return self._from_labels(self._fresh(1).labels[0])
+
+    def restarts(self, count: int) -> Population[Any]:
+        guesses = self._fresh(count)
+        guesses.labels[0], guesses.sticky[0] = self._posteriors(self.first).argmax(axis=1), False
+        return self._population(guesses)
+
+    def variations(self, best: Any, count: int) -> Population[Any] | None:
+        if self.in_turn or best.n_states == 1:
+            return None
+        return self._population(self.proposer.varied(self._posteriors(best), count))
+
+    def adopted(self, record: Any) -> Any:
+        """The members shared neutral priors, so that their objectives could be compared."""
+        if not self.priors:
+            return record
+        own = self._from_labels(self._posteriors(record).argmax(axis=1))
+        return record.replace({slot: own.values[slot] for slot in self.priors})
+
+    def _posteriors(self, record: Any) -> Float64Array:
+        network, sample = record.decoding(), self.sample
+        densities = network.densities(sample, FLOAT64)
+        return np.nan_to_num(
+            recursions.smooth(network.chain, densities, sample.offsets, None, network.by_state).occupancy
+        )
+
+    def _population(self, guesses: Guesses) -> Population[Any]:
+        if self.population is not SideBySide:
+            priors = {slot: self.neutral.values[slot] for slot in self.priors}
+            return Population(self, [self._from_labels(labels).replace(priors) for labels in guesses.labels])
+        (count, length), n = guesses.labels.shape, self.first.n_states
+        # As in any start, each state also gets a little of all the ordinary frames.
+        weights = (guesses.labels.T[:, None] == np.arange(n)[:, None]).reshape(length, -1).astype(np.float64)
+        weights += self.starter.tame * max(1 / length, BLUR / n * self.proposer.symbols)
+        pairs = (np.arange(count)[:, None] * n + guesses.labels[:, :-1]) * n + guesses.labels[:, 1:]
+        moves = np.bincount(pairs.ravel(), minlength=count * n * n).reshape(count, n, n) + 1 / n
+        totals = moves.sum(axis=2, keepdims=True)
+        moves = 0.9 * moves + 0.1 * totals / n
+        moves[guesses.sticky] = (totals * (STAY * np.eye(n) + (1 - STAY) / n))[guesses.sticky]
+        population = SideBySide(self, self.neutral, count)
+        held = [slot for slot in population.sizes if self.given.values[slot] is not None]
+        population.maximize(
+            Frames.of(self.sample), widened(weights, FLOAT64), np.ones((count, n)), moves, held
+        )
+        return population
+
+
+ALPHABETS = ("n_symbols", "n_keys")

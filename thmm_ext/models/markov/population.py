@@ -1,0 +1,127 @@
+"""Many starts of one small model as a single record, so that an iteration of all costs little more than one's."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from thmm_ext.emissions.emission_set import Mixtures, emission_set
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.inference.batch import FLOAT64, Float64Array, IndexArray
+from thmm_ext.inference.hmm import lanes
+from thmm_ext.inference.statistics import Statistics
+from thmm_ext.models.markov import collapse
+from thmm_ext.parameters.probabilities import TRACE
+from thmm_ext.parameters.record import Node, Parameters
+from thmm_ext.parameters.update import Rows, Update
+from thmm_ext.training.search import Explorer, Population
+
+MOST_STATES = 16  # beyond this, one chain fills the vector lanes itself
+
+
+def fits_side_by_side(record: Any) -> bool:
+    """Whether the model is one plain chain, with no ends, over emissions of our own families."""
+    root = record.root
+    nested = any(issubclass(node.kind, Mixtures) for part in root.parts for node in part.walk())
+    timed = "durations" in root.slots or ("ends" in root.slots and record.value(root, "ends") is not None)
+    return not (nested or timed or record.modules) and record.n_states <= MOST_STATES
+
+
+class SideBySide(Population[Any]):
+    """Each emission's node stands for that emission in every member, and each table of the chain gains a first
+    axis. The families and their M-steps then serve as they are. Column state * members + member is one's state."""
+
+    STEP_WORK, FRAME_SHARE, MULTIPLE = 3e3, 0.3, lanes.LANES
+
+    def __init__(
+        self, explorer: Explorer[Any], one: Any, count: int, values: dict[int, Float64Array] | None = None
+    ) -> None:
+        """`values` are (distributions, members, numbers) for each trained slot; by default those of `one`."""
+        self.explorer, self.one, self.count = explorer, one, count
+        self.sizes = _sizes(one)
+        if values is None:
+            values = {
+                slot: one.values[slot].reshape(size, 1, -1).repeat(count, axis=1)
+                for slot, size in self.sizes.items()
+            }
+        shaped = {
+            slot: value.reshape(-1, *one.values[slot].shape[self.sizes[slot] > 1 :])
+            for slot, value in values.items()
+        }
+        done: dict[int, Node] = {}
+        parts = tuple(_widened(part, count, done) for part in one.root.parts)
+        self.all: Parameters = one.replace(shaped, root=one.root._replace(parts=parts))
+        self.emissions = emission_set(parts, ["a state"] * (one.n_states * count), self.all)
+        self.transitions = one.decoding().transitions
+
+    def __len__(self) -> int:
+        return self.count
+
+    def _by_member(self, slot: int) -> Float64Array:
+        return self.all.values[slot].reshape(self.sizes[slot], self.count, -1)
+
+    def only(self, members: IndexArray) -> Self:
+        values = {slot: self._by_member(slot)[:, members] for slot in self.sizes}
+        return type(self)(self.explorer, self.one, len(members), values)
+
+    def record(self, member: int) -> Any:
+        shapes = {slot: self.one.values[slot].shape for slot in self.sizes}
+        return self.one.replace(
+            {slot: self._by_member(slot)[:, member].reshape(shape).copy() for slot, shape in shapes.items()}
+        )
+
+    def _expect(self, frames: Frames, rows: Float64Array) -> tuple[Float64Array, Float64Array, Float64Array]:
+        chain = self.transitions.chain(self.all)
+        return lanes.expect(
+            rows, self.explorer.sample.offsets, np.exp(chain.starts[0]), np.exp(chain.within[0])
+        )
+
+    def step(self) -> Float64Array:
+        frames = Frames.of(self.explorer.sample)
+        scores, firsts, moves = self._expect(frames, rows := self.emissions.evaluate(frames, FLOAT64, 0))
+        self.maximize(frames, rows, firsts, moves)
+        return scores
+
+    def maximize(
+        self, frames: Frames, weights: Float64Array, firsts: Float64Array, moves: Float64Array, held: Any = ()
+    ) -> None:
+        """One M-step from the frames' weights and the chains' counts. The `held` slots stay."""
+        update = Update(self.all)
+        sums = self.emissions.accumulate(None, frames, weights)
+        self.emissions.collect(self.emissions.statistics(sums, FLOAT64), update)
+        if self.one.root.settings.get(
+            "stationary"
+        ):  # what the first frames say of the edges waits for the finals
+            update.count(Rows(self.one.root.slots["edges"], True, TRACE), moves)
+        else:
+            none = np.zeros((1, *firsts.shape))
+            self.transitions.collect(
+                Statistics(starts=firsts[None], within=moves[None], ends=none, entry=none), update
+            )
+        new = update.finish()
+        self.all = new.replace({slot: self.all.values[slot] for slot in held}) if held else new
+        self.emissions = self.emissions.at(self.all)
+
+    def handicaps(self) -> Float64Array:
+        if not self.one.root.has("narrows"):
+            return np.zeros(self.count)
+        frames, n = Frames.of(self.explorer.sample), self.one.n_states
+        logs = self.emissions.evaluate(frames, FLOAT64, 0)
+        self._expect(frames, posteriors := logs.copy())
+        each = (rows[:, : n * self.count].reshape(len(frames), n, self.count) for rows in (logs, posteriors))
+        return collapse.handicaps(self.one, frames.values, *each)
+
+
+def _sizes(record: Any) -> dict[int, int]:
+    """The slots that differ between members, and how many distributions each holds."""
+    sizes = {slot: 1 for slot in record.root.slots.values() if record.slots[slot].domain is not None}
+    for node in (node for part in record.root.parts for node in part.walk()):
+        sizes |= {node.slots[name]: node.size for name in getattr(node.kind, "PARAMETERS", ())}
+    return {slot: size for slot, size in sizes.items() if record.values[slot] is not None}
+
+
+def _widened(node: Node, count: int, done: dict[int, Node]) -> Node:
+    """A node that is used twice stays one."""
+    if id(node) not in done:
+        parts = tuple(_widened(part, count, done) for part in node.parts)
+        done[id(node)] = node._replace(parts=parts, size=node.size * count)
+    return done[id(node)]
