@@ -121,6 +121,7 @@ def test_the_start_honours_weights():
         (1e9, {"covariance_type": "full"}),
         (-1e14, {"covariance_type": "full"}),
         (1e9, {"order": 1}),
+        (-1e14, {"order": 1}),
     ],
 )
 def test_one_wild_value_leaves_the_other_states_alone(wild, options):
@@ -130,6 +131,48 @@ def test_one_wild_value_leaves_the_other_states_alone(wild, options):
     busiest = np.argsort(-np.bincount(model.predict(frames).ravel()))[:2]
     for k in busiest:
         assert 0.7 < model.distributions[k].covs.ravel()[0] < (2.5 if "order" in options else 1.3)
+
+
+def with_wild_value(wild, n_features=1):
+    frames = np.random.default_rng(0).normal(size=(10, 100, n_features)) + 6 * STATES[:100, None]
+    frames[3, 40] = wild
+    return frames
+
+
+@pytest.mark.parametrize("wild", [1e7, 1e9, -1e14])
+@pytest.mark.parametrize("form", ["whole", "batches", "gaps", "two features"])
+def test_autoregressive_states_keep_their_noise_after_a_wild_value(wild, form):
+    frames = with_wild_value(wild, 1 + (form == "two features"))
+    if form == "gaps":
+        frames = np.concatenate([frames, np.random.default_rng(1).normal(size=frames.shape)], axis=2)
+        frames[:, 1::10, 1] = np.nan
+    model = H.gaussian(3, order=1, random_state=0).fit(list(frames[:, None]) if form == "batches" else frames)
+    assert np.diff(model.history.objective).min() > -0.02
+    for k in np.argsort(-np.bincount(model.predict(frames).ravel()))[:2]:
+        assert 0.85 < model.distributions[k].covs[0] < 1.15
+
+
+@pytest.mark.parametrize("wild", [1e6, 1e12])
+def test_a_regression_on_a_wild_value_is_least_squares(wild):
+    rng = np.random.default_rng(0)
+    past, x = rng.normal(size=(300, 1, 1)), rng.normal(3, 1, (300, 1))
+    past[150] = wild
+    emission = te.AutoregressiveNormal(1, [[[0.5]]], [0.0], [1.0])
+    for rows in np.split(np.arange(300), [100, 150, 151]):
+        emission.summarize(x[rows], past[rows])
+    emission.from_summaries()
+    design = np.column_stack([past.ravel() / wild, np.ones(300)])
+    assert emission.covs.item() == pytest.approx(np.linalg.lstsq(design, x)[1].item() / 300, rel=1e-4)
+
+
+def test_adapting_and_saving_keep_the_noise_after_a_wild_value(tmp_path):
+    model = H.gaussian(3, order=1, random_state=0).fit(frames := with_wild_value(1e9))
+    assert model.adapt(frames).score(frames) == pytest.approx(model.score(frames), abs=2)
+    model.summarize(frames)
+    te.save(model, tmp_path / "model")
+    (loaded := te.load(tmp_path / "model")).from_summaries()
+    model.from_summaries()
+    assert loaded.score(frames) == model.score(frames)
 
 
 def test_no_smoothing_with_durations_and_an_absorbing_state():

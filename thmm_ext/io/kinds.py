@@ -107,6 +107,7 @@ KINDS = {
     "statistics": Kind(".inference.statistics:Statistics"),
     "diagonal-moments": Kind(".emissions.families.normal.diagonal:Moments", "centre sums"),
     "scatter": Kind(".emissions.families.normal.scatter:Scatter", "centre sums"),
+    "scatter-factor": Kind(".emissions.families.normal.factor:Factor", "upper"),
     "extent": Kind(".emissions.families.uniform:Extent", "mins maxs"),
     "unsummarized": Kind(".emissions.adapter:Unsummarized", "parts counts"),
     # Sequence classifiers

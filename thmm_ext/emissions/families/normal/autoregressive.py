@@ -10,6 +10,7 @@ from pomegranate.distributions import Normal
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.compiled import CompiledEmission
 from thmm_ext.emissions.families.normal.diagonal import diagonal_log_density
+from thmm_ext.emissions.families.normal.factor import Factor
 from thmm_ext.emissions.families.normal.regression import Regressions, full_log_density
 from thmm_ext.emissions.families.normal.scatter import Scatter, diagonals
 from thmm_ext.emissions.frames import Frames
@@ -155,7 +156,7 @@ class Autoregressions(Regressions):
         ]
         return torch.stack(columns, dim=1)
 
-    def estimate(self, statistics: Scatter, update: Update) -> None:
+    def estimate(self, statistics: Scatter | Factor, update: Update) -> None:
         slopes, bias, covs = self.maximized(statistics, update, "bias", "coefficients")
         change = (
             (slopes - self.slopes).reshape(self.n_columns, self.d, self.order, self.d).transpose(0, 2, 1, 3)

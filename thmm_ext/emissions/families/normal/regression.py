@@ -12,6 +12,7 @@ import torch
 
 from thmm_ext.emissions.families.normal import scatter
 from thmm_ext.emissions.families.normal.diagonal import Gaussians
+from thmm_ext.emissions.families.normal.factor import Factor, square_root
 from thmm_ext.emissions.families.normal.scatter import RIDGE, Scatter, apply, diagonals
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Linear
@@ -19,8 +20,11 @@ from thmm_ext.emissions.tails import normal
 from thmm_ext.inference.autograd import patterns
 from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray, IndexArray
 from thmm_ext.inference.densities import AffineBank
-from thmm_ext.inference.updates import STARVED, variance_floors
+from thmm_ext.inference.updates import ROUNDING, STARVED, variance_floors
+from thmm_ext.parameters.record import Parameters
 from thmm_ext.parameters.update import Rule, Update
+
+CANCELS = 1e7  # sums of squares this many times the noise leave it too few digits
 
 
 class Regressions(Gaussians):
@@ -101,21 +105,60 @@ class Regressions(Gaussians):
         for rows, k, filled, places, block in self._gapped(joined) if frames.gaps else ():
             offsets, weight = np.hstack([filled - centres[k], np.ones((len(rows), 1))]), weights[rows, k]
             added[k] += (offsets.T * weight) @ offsets
-            doubt = np.linalg.inv(block) * weight[:, None, None]
-            np.add.at(added[k], (places[:, :, None], places[:, None, :]), doubt)
-        return Scatter(centres, added) if sums is None else sums + Scatter(centres, added)
+            _add_doubt(added[k], places, block, weight)
+        found: Scatter | Factor = Scatter(centres, added)
+        if self.order and (lost := self._cancelled(centres, added)).any():
+            found = self._factored(Factor.of(found), lost, joined, weights)
+        return found if sums is None else sums + found
+
+    def _cancelled(self, centres: Float64Array, sums: Float64Array) -> np.ndarray:
+        """(columns, features): where the noise is a small difference of these sums, as after a wild value."""
+        p, squares = self.slopes.shape[2], diagonals(sums)
+        terms = squares[:, p:-1] + apply(self.slopes**2, squares[:, :p])
+        return terms > squares[:, -1:] * (CANCELS * diagonals(self.noise) - centres[:, p:] ** 2)
+
+    def _factored(self, found: Factor, lost: np.ndarray, joined: Float64Array, weights: FloatArray) -> Factor:
+        """`found`, with the columns that have lost digits taken from the frames themselves."""
+
+        def weighted(rows: Float64Array, weight: FloatArray) -> Float64Array:
+            return np.insert(rows[weight > 0], 0, 1.0, axis=1) * np.sqrt(weight[weight > 0, None])
+
+        whole, doubt = ~np.isnan(joined).any(axis=1), np.zeros(found.upper.shape)
+        parts = {k: [weighted(joined, weights[:, k] * whole)] for k in np.flatnonzero(lost.any(1)).tolist()}
+        for rows, k, filled, places, block in self._gapped(joined):
+            if k in parts:
+                parts[k].append(weighted(filled, weights[rows, k]))
+                _add_doubt(doubt[k], places + 1, block, weights[rows, k])
+        for k, own in parts.items():
+            found.upper[k] = np.linalg.qr(np.vstack([*own, square_root(doubt[k])]), "r")
+        return found
+
+    def joined(self, others: list[Any], statistics: list[Any], parameters: Parameters) -> tuple[Any, Any]:
+        factored = any(isinstance(each, Factor) for each in statistics)
+        return super().joined(
+            others, list(map(Factor.of, statistics)) if factored else statistics, parameters
+        )
 
     def maximized(
-        self, statistics: Scatter, update: Update, intercept: str, slope: str | None = None
+        self, statistics: Scatter | Factor, update: Update, intercept: str, slope: str | None = None
     ) -> tuple[Float64Array, Float64Array, Float64Array]:
         """The best slopes, intercepts and covariances, each given those before. The first two have these names."""
+        frozen, tied, slopes = self.inertia[intercept] == 1, self.is_tied(intercept), self.slopes
+        taken = None  # slopes that are already taken from the response
+        if slope is not None:
+            least, moving = 1e-12 * np.tile(diagonals(self.noise), self.order), self.inertia[slope] < 1
+        if isinstance(statistics, Factor):
+            assert slope is not None
+            counts = statistics.upper[:, 0, 0] ** 2
+            free = moving & ~(frozen | tied | self.is_tied(slope)) & (counts > STARVED * counts.sum())
+            taken = np.where(free[:, None, None], statistics.regression(slopes, least), slopes)
+            statistics, slopes, moving = statistics.residuals(taken), 0 * slopes, moving & ~free
         p, counts = self.slopes.shape[2], statistics.sums[:, -1, -1]
         counts = counts * (counts > STARVED * counts.sum())
         moments = statistics.sums / np.where(counts > 0, counts, np.inf)[:, None, None]
         step = moments[:, -1, :-1]
         spread, mean = moments[:, :-1, :-1] - step[:, :, None] * step[:, None, :], statistics.centre + step
         precisions = counts[:, None, None] * (self.whiteners.mT @ self.whiteners)
-        frozen, tied, slopes = self.inertia[intercept] == 1, self.is_tied(intercept), self.slopes
 
         def misses(slopes: Float64Array) -> Float64Array:
             return (mean[:, p:] - self.intercepts - apply(slopes, mean[:, :p])) * (counts > 0)[:, None]
@@ -126,9 +169,8 @@ class Regressions(Gaussians):
             cross = (
                 spread[:, p:, :p] - slopes @ spread[:, :p, :p] + misses(slopes)[:, :, None] * pinned[:, None]
             )
-            least = 1e-12 * np.tile(diagonals(self.noise), self.order)
             change = scatter.regression(gram, cross, least, precisions, self.ties[slope])
-            slopes = slopes + change * (self.inertia[slope] < 1)[:, None, None]
+            slopes = slopes + change * moving[:, None, None]
         miss = misses(slopes)
         shift = miss * ~frozen[:, None]
         if tied.any() and (shared := tied & ~frozen & (self.pooled(intercept, counts) > 0)).any():
@@ -140,7 +182,11 @@ class Regressions(Gaussians):
         covs = residual @ spread @ residual.mT + (miss - shift)[:, :, None] * (miss - shift)[:, None, :]
         # A residual variance is a difference of large terms, and says nothing below their rounding error.
         rounding = RIDGE * apply(residual**2, diagonals(moments[:, :-1, :-1])) * bool(self.order)
-        covs = self._floored((covs + covs.mT) / 2, counts, mean[:, p:], rounding, update.strict)
+        responses = mean[:, p:]
+        if taken is not None:
+            slopes, responses = slopes + taken, responses + apply(taken, mean[:, :p])
+            rounding += ROUNDING * apply(slopes**2, diagonals(spread)[:, :p])
+        covs = self._floored((covs + covs.mT) / 2, counts, responses, rounding, update.strict)
         return slopes, self.intercepts + shift, covs
 
     def _floored(
@@ -166,18 +212,26 @@ class Regressions(Gaussians):
         covs = scatter.floored(covs, floor, self.noise, self.pooled("covs", relative, np.logical_and))
         return np.where(total[:, None, None] > 0, covs, self.noise)
 
-    def revised(self, observed: Sequence[Any], rule: Rule, past: Any = None) -> Scatter:
+    def revised(self, observed: Sequence[Any], rule: Rule, past: Any = None) -> Scatter | Factor:
+        if not any(isinstance(each, Factor) for each in observed):
+            return self._revised(observed, rule, self.slopes)
+        residuals = [Factor.of(each).residuals(self.slopes) for each in observed]
+        new, p = self._revised(residuals, rule, 0 * self.slopes), self.slopes.shape[2]
+        new.sums[:, :p, :p] *= 1 + RIDGE * np.eye(p)
+        return Factor.of(new, self.slopes)
+
+    def _revised(self, observed: Sequence[Scatter], rule: Rule, slopes: Float64Array) -> Scatter:
         # The parameters say nothing of how the past is spread, so that comes from the data.
         p, seen = self.slopes.shape[2], sum(observed[1:], observed[0])
         counts = seen.sums[:, -1:, -1]
         past = seen.centre[:, :p] + seen.sums[:, -1, :p] / np.maximum(counts, 1e-6)
-        centre = np.hstack([past, self.intercepts + apply(self.slopes, past)])
+        centre = np.hstack([past, self.intercepts + apply(slopes, past)])
         spread = seen.about(centre).sums[:, :p, :p]
         usual = np.einsum("kii->i", spread) / max(counts.sum(), 1e-6) + np.tile(
             diagonals(self.noise), self.order
         )
         energy = (spread + p * usual[:, :, None] * np.eye(p)) / (counts[:, :, None] + max(p, 1))
-        own = np.pad(scatter.joint_moments(energy, self.slopes, self.noise), ((0, 0), (0, 1), (0, 1)))
+        own = np.pad(scatter.joint_moments(energy, slopes, self.noise), ((0, 0), (0, 1), (0, 1)))
         own[:, -1, -1] = 1
         return Scatter(centre, rule.moments(own, [each.about(centre).sums for each in observed], -1))
 
@@ -204,6 +258,12 @@ class Regressions(Gaussians):
 
     def linear_forms(self, known: int) -> list[list[Linear] | None]:
         return [[Linear(1.0, *form)] for form in zip(self.intercepts, self.slopes, self.noise, strict=True)]
+
+
+def _add_doubt(sums: Float64Array, places: IndexArray, precisions: Float64Array, weights: FloatArray) -> None:
+    """Add the conditional covariances of the features that were filled in."""
+    doubt = np.linalg.inv(precisions) * weights[:, None, None]
+    np.add.at(sums, (places[:, :, None], places[:, None, :]), doubt)
 
 
 def full_log_density(X: torch.Tensor, means: torch.Tensor, covs: torch.Tensor) -> torch.Tensor:

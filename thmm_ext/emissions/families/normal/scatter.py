@@ -23,6 +23,8 @@ class Scatter:
         return Scatter(centre, sums + sums[:, :, -1:] * shift[:, None, :])
 
     def __add__(self, other: "Scatter") -> "Scatter":
+        if not isinstance(other, Scatter):
+            return NotImplemented
         heavier = np.where(self.sums[:, -1:, -1] >= other.sums[:, -1:, -1], self.centre, other.centre)
         return Scatter(heavier, self.about(heavier).sums + other.about(heavier).sums)
 
