@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from pomegranate.bayes_classifier import BayesClassifier
-from pomegranate.distributions import Normal, Poisson
+from pomegranate.distributions import HalfNormal, IndependentComponents, LogNormal, Normal, Poisson
 from pomegranate.gmm import GeneralMixtureModel
 from pomegranate.hmm import DenseHMM, SparseHMM
 from pomegranate.markov_chain import MarkovChain
@@ -134,3 +134,15 @@ def test_other_models_are_refused_by_name():
         te.from_pomegranate(BayesClassifier([Poisson(), Poisson()]))
     with pytest.raises(ValueError, match="LinearDynamicModel"):
         te.to_pomegranate(te.LinearDynamicModel(2))
+
+
+@pytest.mark.parametrize("kind", [LogNormal, HalfNormal])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda a, b: a, lambda a, b: GeneralMixtureModel([a, b]), lambda a, b: IndependentComponents([a, b])],
+)
+def test_a_density_that_pomegranate_scores_otherwise_is_refused(kind, wrap):
+    state = wrap(kind(covariance_type="diag"), kind(covariance_type="diag"))
+    model = te.TemporalHMM([state], max_iter=1).fit(np.random.default_rng(0).gamma(2, 1, (2, 50, 2)))
+    with pytest.raises(ValueError, match=f"state 0 holds a {kind.__name__}.*other scores"):
+        te.to_pomegranate(model)

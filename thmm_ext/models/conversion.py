@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from pomegranate.bayes_classifier import BayesClassifier
 from pomegranate.bayesian_network import BayesianNetwork
-from pomegranate.distributions import Categorical, ConditionalCategorical
+from pomegranate.distributions import Categorical, ConditionalCategorical, HalfNormal, LogNormal
 from pomegranate.factor_graph import FactorGraph
 from pomegranate.gmm import GeneralMixtureModel
 from pomegranate.hmm import DenseHMM, SparseHMM
@@ -24,6 +24,10 @@ from thmm_ext.parameters.probabilities import TOLERANCE
 from thmm_ext.training.effort import AUTO
 
 NOT_OVER_FRAMES = (BayesClassifier, BayesianNetwork, FactorGraph, ConditionalCategorical)
+SCORED_OTHERWISE = {
+    LogNormal: "scores the density of log x, not of x. Convert a model of Normals on the logs instead",
+    HalfNormal: "doubles a Gaussian's density once, however many features there are, and also where x < 0",
+}
 
 
 def from_pomegranate(model: Any, **options: Any) -> SequenceModel:
@@ -142,6 +146,12 @@ def _plain(part: Any, name: str, done: dict[int, Any]) -> Any:
                     f"{name} holds a {type(inner).__name__}, which depends on earlier frames. "
                     "No stock model can hold it."
                 )
+            for kind, how in SCORED_OTHERWISE.items():
+                if isinstance(inner, kind):
+                    raise ValueError(
+                        f"{name} holds a {type(inner).__name__}, so a stock model would give other scores: "
+                        f"pomegranate {how}."
+                    )
         return part
     priors = stock.values(part.priors)
     if isinstance(part, TemporalGMM) and part.temporal:
