@@ -175,6 +175,36 @@ def test_adapting_and_saving_keep_the_noise_after_a_wild_value(tmp_path):
     assert loaded.score(frames) == model.score(frames)
 
 
+@pytest.mark.parametrize("weights", [[1, 1e-30], [1, 1e-9], [1e-20, 1e-20], [1, 0]])
+def test_a_uniform_covers_exactly_the_sequences_that_have_weight(weights):
+    x = np.random.default_rng(0).random((100, 1))
+    model = H([dist.Uniform([-1.0], [99.0])]).fit([x, 80 * x], sample_weight=weights)
+    assert model.distributions[0].maxs.item() == (80 if weights[1] else 1) * x.max()
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        lambda **k: dist.Normal([0.0, 0], [0.01, 0.01], "diag", **k),
+        lambda **k: dist.Normal([0.0, 0], [[0.01, 0.001], [0.001, 0.01]], **k),
+        lambda **k: dist.StudentT(3, [0.0, 0], [0.01, 0.01], "diag", **k),
+        lambda **k: te.AutoregressiveNormal(1, np.zeros((1, 2, 2)), [0, 0], [0.01, 0.01], **k),
+    ],
+)
+def test_a_given_variance_below_the_floor_is_raised_before_training(state):
+    frames = np.random.default_rng(0).normal(0, 0.1, (3, 50, 2))
+    model = H([state()], min_variance=[1, 2], max_iter=3, tol=None).fit(frames)
+    assert np.diff(model.history.objective).min() > -1e-9 and model.distributions[0].covs.max() > 1.999
+    assert H([state(frozen=True)], min_variance=1, max_iter=1).fit(frames).distributions[0].covs.max() < 0.011
+
+
+def test_what_would_be_no_distribution_is_refused():
+    with pytest.raises(ValueError, match="state 0 needs alphas of 1"):
+        H([dist.DiracDelta([2.0])]).score([[[0.0]]])
+    with pytest.raises(ValueError, match=r"frame 1.*whole numbers"):
+        H([dist.Poisson([2.0])]).score([[[1.0], [1.5], [np.nan]]])
+
+
 def test_no_smoothing_with_durations_and_an_absorbing_state():
     model = H.gaussian(2, edges=[[0.9, 0.1], [0, 1]], starts=[1, 0], max_duration=30, smoothing=0)
     model.fit([x[:50] for x in X])

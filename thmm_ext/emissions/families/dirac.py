@@ -1,4 +1,4 @@
-"""Stock DiracDeltas: a mass of `alphas` at 0, which is not estimated."""
+"""Stock DiracDeltas: all the mass at 0, with nothing to estimate."""
 
 import math
 from typing import Any
@@ -25,6 +25,11 @@ class DiracDeltas(InTorch):
     @classmethod
     def guess(cls, node: Node, frames: Frames) -> dict[str, Any]:
         return {"alphas": np.ones(frames.values.shape[1])}
+
+    def check(self) -> None:
+        self.require(
+            self.alphas == 1, "alphas of 1 to be a distribution. Weigh it by a mixture's priors instead"
+        )
 
     def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
         X = window.values

@@ -20,7 +20,12 @@ class Poissons(ExponentialFamily):
     DISTRIBUTIONS = (Poisson,)
     PARAMETERS = {"lambdas": POSITIVE}
     DISCRETE = True
+    SUPPORT = "whole numbers of at least 0"
     lambdas: Float64Array
+
+    @staticmethod
+    def outside(values: FloatArray) -> Any:
+        return (values < 0) | (values > np.floor(values))
 
     @classmethod
     def guess(cls, node: Node, frames: Frames) -> dict[str, Any]:

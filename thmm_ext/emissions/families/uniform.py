@@ -14,7 +14,6 @@ from thmm_ext.emissions.group import Linear
 from thmm_ext.emissions.in_torch import InTorch
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference.batch import Float64Array, FloatArray
-from thmm_ext.inference.updates import STARVED
 from thmm_ext.parameters.domains import REAL
 from thmm_ext.parameters.record import Node
 from thmm_ext.parameters.update import Update
@@ -22,7 +21,8 @@ from thmm_ext.parameters.update import Update
 
 @dataclass
 class Extent:
-    """(columns, features): the least and greatest value among frames that have weight."""
+    """(columns, features): the least and greatest value among frames that have weight, however little: one that
+    lay outside would be impossible."""
 
     mins: Float64Array
     maxs: Float64Array
@@ -71,7 +71,7 @@ class Uniforms(InTorch):
         return Linear.independent((self.mins + self.maxs) / 2, (self.maxs - self.mins) ** 2 / 12)
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Extent:
-        used = [frames.values[own > STARVED] for own in weights.T[: self.n_columns]]
+        used = [frames.values[own > 0] for own in weights.T[: self.n_columns]]
         mins = np.array([np.fmin.reduce(X, initial=np.inf) for X in used], np.float64)
         added = Extent(mins, np.array([np.fmax.reduce(X, initial=-np.inf) for X in used], np.float64))
         return added if sums is None else sums + added

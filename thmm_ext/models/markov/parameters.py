@@ -9,6 +9,7 @@ import torch
 
 import thmm_ext.emissions.families  # noqa: F401  # which registers them
 from thmm_ext.emissions.emission_set import Mixtures
+from thmm_ext.emissions.families.normal.floors import within_floors
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference import autograd
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
@@ -91,9 +92,8 @@ class MarkovParameters(Trainable):
             rounded = (
                 source.on_sample(collapse.rounding_variances, ROUNDING_FRAMES) if self._narrows else None
             )
-            return Trainable.started(
-                self if rounded is None else self.replace(least_variances=rounded), source, rng
-            )
+            known = self if rounded is None else self.replace(least_variances=rounded)
+            return within_floors(Trainable.started(known, source, rng))
         if not self.root.parts:
             raise ValueError(
                 "This TemporalHMM has no states. Give it distributions, or call add_distributions."
@@ -104,9 +104,8 @@ class MarkovParameters(Trainable):
         unsized = any(
             "alphabet" in node.slots and self.value(node, "alphabet") is None for node in self.root.walk()
         )
-        return Trainable.started(
-            self.replace(largest=largest_values(source)) if unsized else self, source, rng, frames
-        )
+        sized = self.replace(largest=largest_values(source)) if unsized else self
+        return within_floors(Trainable.started(sized, source, rng, frames))
 
     def most_symbols(self, feature: int) -> float:
         """How many symbols every state allows a feature: 0 if it must be a number."""
