@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from pomegranate import distributions as dist
 from pomegranate.gmm import GeneralMixtureModel
 from scipy.special import logsumexp
+from scipy.stats import halfnorm
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from tqdm import tqdm
@@ -203,6 +204,15 @@ def test_what_would_be_no_distribution_is_refused():
         H([dist.DiracDelta([2.0])]).score([[[0.0]]])
     with pytest.raises(ValueError, match=r"frame 1.*whole numbers"):
         H([dist.Poisson([2.0])]).score([[[1.0], [1.5], [np.nan]]])
+
+
+@pytest.mark.parametrize(("covs", "form"), [([1.0, 4.0], "diag"), ([[1.0, 0], [0, 4.0]], "full")])
+def test_a_half_normal_needs_only_its_covariance(covs, form):
+    x = np.random.default_rng(0).gamma(2, 1, (1, 50, 2))
+    model = H([dist.HalfNormal(covs, form)])
+    assert model.score(x) == pytest.approx(halfnorm(scale=[1, 2]).logpdf(x).sum())
+    state = model.fit(x).distributions[0]
+    assert not state.means.any() and state.covs.ravel()[0] == pytest.approx((x[..., 0] ** 2).mean())
 
 
 def test_no_smoothing_with_durations_and_an_absorbing_state():

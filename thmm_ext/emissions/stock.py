@@ -77,8 +77,13 @@ def _is_like(cached: torch.Tensor | None, tensor: torch.Tensor) -> bool:
 
 
 def promote(root: torch.nn.Module) -> None:
-    """Make every parameter float64 in place. Integer ones would truncate the data, and float32 ones round it."""
+    """Make every parameter float64 in place. Integer ones would truncate the data, and float32 ones round it.
+    A HalfNormal that was given its `covs` also gets its means of 0."""
     for module in reversed(list(modules.walk(root))):
+        if isinstance(module, stock.HalfNormal) and module.means is None and module.covs is not None:
+            # Its constructor takes no means, and so never counts as having its parameters.
+            module.means = modules.as_parameter(np.zeros(len(module.covs)), module.device)
+            settle(module, len(module.covs))
         is_stock = type(module).__module__.startswith("pomegranate.")
         rounded = [
             tensor

@@ -59,8 +59,8 @@ def find(name: str, given: Iterable[type]) -> type:
 
 
 def _imported() -> Iterator[type]:
-    """Modules, optimisers, kinds of label, pipelines, scalers, and the user's subclasses of our classes."""
-    for base in (torch.nn.Module, torch.optim.Optimizer, enum.Enum):
+    """Modules, optimisers, schedulers, kinds of label, pipelines, scalers, and the user's subclasses of our classes."""
+    for base in (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, enum.Enum):
         yield from _subclasses(base)
     yield from (cls for cls in tuple.__subclasses__() if hasattr(cls, "_fields"))
     for cls in _subclasses(BaseEstimator):

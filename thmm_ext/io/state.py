@@ -11,7 +11,10 @@ from thmm_ext.io.kinds import ADDED, KINDS, TORCH_GROUPS, tag_of
 
 # These follow torch's release, so they are made anew, not stored.
 _MODULE_DEFAULTS = vars(torch.nn.Module())
-_RNN_DERIVED = ("_flat_weights", "_flat_weight_refs")
+_DERIVED = {
+    torch.nn.RNNBase: ("_flat_weights", "_flat_weight_refs"),
+    torch.optim.Optimizer: ("step",),  # a scheduler wraps the method, only to check the order of calls
+}
 
 
 def state_of(value: Any) -> dict[str, Any]:
@@ -102,4 +105,4 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _derived(cls: type) -> frozenset[str]:
     members = (member for base in cls.__mro__ for member in vars(base).items())
     cached = [name for name, member in members if isinstance(member, functools.cached_property)]
-    return frozenset([*cached, *(_RNN_DERIVED if issubclass(cls, torch.nn.RNNBase) else ())])
+    return frozenset(cached).union(*(names for base, names in _DERIVED.items() if issubclass(cls, base)))

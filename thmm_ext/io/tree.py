@@ -13,7 +13,7 @@ import fractions
 import math
 import pathlib
 import uuid
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -25,7 +25,12 @@ from thmm_ext.io.kinds import ADDED, KINDS, PLAIN, TAGS, TORCH_GROUPS, full_name
 from thmm_ext.io.state import blank, record, restore, state_of
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "list": list, "set": set}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "defaultdict": defaultdict}
+_MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "OrderedDict": OrderedDict,
+    "Counter": Counter,
+    "defaultdict": defaultdict,
+}
 _FACTORIES = {cls.__name__: cls for cls in (dict, list, set, int, float)}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -122,7 +127,7 @@ class Writer:
         cls: Any = type(value)
         if cls in (list, set):
             return [cls.__name__, *self._items(value, place)]
-        if cls in (dict, OrderedDict):
+        if cls in (dict, OrderedDict, Counter):
             return [cls.__name__, self._pairs(value, place)]
         if cls is defaultdict and value.default_factory in _FACTORIES.values():
             return [cls.__name__, self._pairs(value, place), value.default_factory.__name__]
