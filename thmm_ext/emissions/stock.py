@@ -82,6 +82,7 @@ def promote(root: torch.nn.Module) -> None:
     for module in reversed(list(modules.walk(root))):
         if isinstance(module, stock.HalfNormal) and module.means is None and module.covs is not None:
             # Its constructor takes no means, and so never counts as having its parameters.
+            module.covs.data = module.covs.data.double()
             module.means = modules.as_parameter(np.zeros(len(module.covs)), module.device)
             settle(module, len(module.covs))
         is_stock = type(module).__module__.startswith("pomegranate.")
