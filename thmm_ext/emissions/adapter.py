@@ -73,15 +73,6 @@ class Unsummarized:
         )
 
 
-def _log_density(leaf: Any, *inputs: torch.Tensor) -> torch.Tensor:
-    """A distribution's `log_probability`, or any other module's output, with one value a frame."""
-    if getattr(type(leaf), "log_probability", None) is LogNormal.log_probability:  # which leaves out 1 / x
-        return leaf.log_probability(*inputs) - inputs[0].log().sum(dim=1)
-    if hasattr(leaf, "log_probability"):
-        return leaf.log_probability(*inputs)
-    return leaf(*inputs).squeeze(-1)
-
-
 def _place_of(module: Any) -> tuple[torch.device | None, torch.dtype]:
     """The device and the type that a distribution takes its frames in."""
     tensors = (tensor for part in modules.walk(module) for tensor in modules.tensors_of(part).values())
@@ -229,6 +220,19 @@ class Adapter(Family):
     def load(self, parameters: Parameters) -> None:
         self.leaves = [parameters.modules[node.settings["module"]] for node in self.nodes]
 
+    def _log_density(self, leaf: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        """A distribution's `log_probability`, or any other module's output, with one value a frame."""
+        if (
+            getattr(type(leaf), "log_probability", None) is LogNormal.log_probability
+        ):  # which leaves out 1 / x
+            return leaf.log_probability(*inputs) - inputs[0].log().sum(dim=1)
+        if hasattr(leaf, "log_probability"):
+            return leaf.log_probability(*inputs)
+        return leaf(*inputs).squeeze(-1)
+
+    def _summarize(self, leaf: Any, inputs: tuple[torch.Tensor, ...], weights: torch.Tensor) -> None:
+        leaf.summarize(*inputs, sample_weight=weights)
+
     def _inputs(self, frames: Frames) -> tuple[Any, Frames, tuple[FloatArray, ...]]:
         """The rows that are not wholly missing, as frames, and as the arguments of the emissions' methods."""
         rows: Any = slice(None)
@@ -249,7 +253,9 @@ class Adapter(Family):
         for k, leaf in enumerate(self.leaves if len(seen) else ()):
             _refresh(leaf)
             with _evaluating(leaf):
-                out[k, rows] = _checked(partial(_log_density, leaf), copies.of(leaf), self.names[k], seen)
+                out[k, rows] = _checked(
+                    partial(self._log_density, leaf), copies.of(leaf), self.names[k], seen
+                )
         return widened(out.T, dtype, stride)
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Unsummarized:
@@ -267,9 +273,7 @@ class Adapter(Family):
                 if statistics.counts[k] > 0:
                     tensors = copies.of(leaf := modules[number])
                     with torch.set_grad_enabled(_takes_gradient_steps(leaf)):
-                        leaf.summarize(
-                            *tensors, sample_weight=torch.tensor(weights[:, k], device=tensors[0].device)
-                        )
+                        self._summarize(leaf, tensors, torch.tensor(weights[:, k], device=tensors[0].device))
         return Unsummarized([], statistics.counts)
 
     def collect(self, statistics: Unsummarized, update: Update) -> None:
@@ -356,6 +360,6 @@ class Adapter(Family):
                 leaf = copy.copy(leaf)
                 vars(leaf)["_buffers"] = dict(leaf._buffers)
                 stock.refresh(leaf, tracked=True)
-            logs = _log_density(leaf, *(tensor.to(*_place_of(leaf)) for tensor in inputs))
+            logs = self._log_density(leaf, *(tensor.to(*_place_of(leaf)) for tensor in inputs))
             out[rows, k] = torch.as_tensor(logs).to(out)
         return out

@@ -19,6 +19,7 @@ from thmm_ext.parameters.update import Update
 class CompiledEmission(ConditionalEmission):
     family: ClassVar[type[Family]]
     _summaries: Any = None
+    _within: tuple[Scope, Update] | None = None  # the place in a model, and its M-step, while that calls this
 
     def _frames(self, X: Any, past: Any) -> Frames:
         values, earlier = (np.ascontiguousarray(as_array(array), np.float64) for array in (X, past))
@@ -28,9 +29,9 @@ class CompiledEmission(ConditionalEmission):
             )
         return Frames(values, bool(np.isnan(values).any()), lambda order: earlier)
 
-    def _read(self) -> Reader:
+    def _read(self, scope: Scope | None = None) -> Reader:
         reader = Reader()
-        reader.finish(Parameters, self.family.node(self, reader, Scope()), self.d)
+        reader.finish(Parameters, self.family.node(self, reader, scope or Scope()), self.d)
         return reader
 
     def _group(self, parameters: Parameters | None = None) -> Family:
@@ -39,15 +40,18 @@ class CompiledEmission(ConditionalEmission):
             raise ValueError(f"This {self.name} has no parameters yet. Train it, or give them all.")
         return self.family([parameters.root], [self.name], parameters)
 
+    def _fill(self, frames: Frames) -> None:
+        """Give placeholders to the parameters that have no value."""
+        if (old := (reader := self._read()).parameters).lacks(old.root):
+            guesses = self.family.placeholders(old.root, frames, old)
+            reader.write(old.filled(guesses).replace(n_features=frames.values.shape[1]))
+
     def log_probability(self, X: Any, past: Any) -> torch.Tensor:
         scores = self._group().evaluate(self._frames(X, past), FLOAT64, 1)[:, 0]
         return torch.tensor(scores, device=self.device)
 
     def summarize(self, X: Any, past: Any, sample_weight: Any = None) -> None:
-        frames, old = self._frames(X, past), (reader := self._read()).parameters
-        if old.lacks(old.root):
-            guesses = self.family.placeholders(old.root, frames, old)
-            reader.write(old.filled(guesses).replace(n_features=frames.values.shape[1]))
+        self._fill(frames := self._frames(X, past))
         group, weights = (
             self._group(),
             np.ones(len(frames)) if sample_weight is None else as_array(sample_weight),
@@ -59,10 +63,15 @@ class CompiledEmission(ConditionalEmission):
 
     def from_summaries(self) -> None:
         if self._summaries is not None:
-            update = Update((reader := self._read()).parameters)
+            scope, outer = self._within or (None, None)
+            update = Update((reader := self._read(scope)).parameters)
+            if outer is not None:
+                update.starting, update.smoothed = outer.starting, outer.smoothed
             self._group(update.old).collect(self._summaries, update)
             reader.write(update.finish())
             self._summaries = None
+            if outer is not None:
+                outer.log_prior += update.log_prior
 
     def _reset_cache(self) -> None:
         self._summaries = None

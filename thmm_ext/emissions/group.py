@@ -48,6 +48,7 @@ class Group:
         "sample",
         "_reset_cache",
     )
+    OVERRIDDEN: ClassVar[type["Group"] | None] = None  # what runs that code, if not the base class's group
     DRAWS_COLUMNS: ClassVar[bool] = False  # whether `draw` also takes a column for each frame
     DISCRETE: ClassVar[bool] = False  # whether all its values are whole numbers
     thread_safe = True
@@ -155,7 +156,10 @@ def _kind_of(cls: type) -> type[Group]:
     def is_plain(base: type) -> bool:
         return all(getattr(cls, name, None) is getattr(base, name, None) for name in _KINDS[base].METHODS)
 
-    return next(_KINDS[base] for base in cls.__mro__ if base in _KINDS and is_plain(base))
+    kinds = (
+        _KINDS[base] if is_plain(base) else _KINDS[base].OVERRIDDEN for base in cls.__mro__ if base in _KINDS
+    )
+    return next(filter(None, kinds))
 
 
 def base_kind(cls: type) -> type[Group]:

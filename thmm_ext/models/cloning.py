@@ -4,7 +4,8 @@ import copy
 import functools
 import sys
 from collections.abc import Callable
-from inspect import CO_VARARGS
+from inspect import CO_VARARGS, signature
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -73,7 +74,31 @@ def arguments_of(model: Any) -> dict[str, Any]:
     found = _arguments(model)
     if found.get("distributions") is not None:
         found["distributions"] = list(untrained(model).distributions)
-    return found
+    return found | _own_arguments(model, found)
+
+
+def _own_arguments(model: Any, inherited: dict[str, Any]) -> dict[str, Any]:
+    """Those that a subclass's constructor adds, and keeps in attributes of the same names."""
+    names = (name for name in _constructor_names(type(model)) if name not in inherited)
+    return {name: getattr(model, name) for name in names if hasattr(model, name)}
+
+
+def _constructor_names(cls: type) -> list[str]:
+    """The arguments that a user's subclass names, with those of its bases that its `**options` reach."""
+    names: list[str] = []
+    for base in takewhile(lambda base: not _is_ours(base), cls.__mro__):
+        if "__init__" in vars(base):
+            own = list(signature(vars(base)["__init__"]).parameters.values())[1:]
+            names += [
+                each.name for each in own if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            ]
+            if not any(each.kind is each.VAR_KEYWORD for each in own):
+                break
+    return names
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("thmm_ext.")
 
 
 def _arguments(model: Any) -> dict[str, Any]:
@@ -97,11 +122,15 @@ def change(model: Any, params: dict[str, Any]) -> None:
     if params.keys() <= TRAINING_OPTIONS:
         return model._set(**params)
     fresh = untrained(model)
-    known = _arguments(fresh)
+    own = _own_arguments(fresh, known := _arguments(fresh))
+    known |= own
     if unknown := sorted(params.keys() - known.keys()):
         raise ValueError(f"{type(model).__name__} has no argument {unknown[0]!r}. It has {sorted(known)}.")
     params = {name: value for name, value in params.items() if not _same(value, known[name])}
-    ours = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("thmm_ext."))
+    if params.keys() & own.keys():
+        return _take_state(model, fresh, _constructed(fresh, known, params))
+    known = {name: value for name, value in known.items() if name not in own}
+    ours = next(filter(_is_ours, type(model).__mro__))
     factory, shaping = fresh._factory or (None, {})
     rebuilt = (ours if factory is None else getattr(ours, factory))(**known | params)
     # What the change does not touch is carried over whole, with its edits, ties and frozen flags.
@@ -117,6 +146,27 @@ def change(model: Any, params: dict[str, Any]) -> None:
     elif factory is not None:
         _pass_on(params, rebuilt.distributions, fresh.distributions)
         rebuilt._modules["distributions"] = fresh.distributions
+    _take_state(model, fresh, rebuilt)
+
+
+def _constructed(fresh: Any, known: dict[str, Any], params: dict[str, Any]) -> Any:
+    """A model from the subclass's own constructor, which alone knows what follows from its arguments."""
+    cls, (factory, shaping) = type(fresh), fresh._factory or (None, {})
+    build = cls if factory is None else getattr(cls, factory)
+    named = {name: known[name] for name in (*_constructor_names(cls), *shaping) if name in known}
+    # Whatever else differs from what the constructor gives was passed through it, or set since.
+    plain = _arguments(build(**named))
+    kept = {
+        name: known[name]
+        for name, value in plain.items()
+        if name not in named and (value is None if name == "distributions" else not _same(known[name], value))
+    }
+    rebuilt = build(**{name: params.get(name, value) for name, value in named.items()})
+    change(rebuilt, {name: value for name, value in (kept | params).items() if name not in named})
+    return rebuilt
+
+
+def _take_state(model: Any, fresh: Any, rebuilt: Any) -> None:
     rebuilt._parameters["_device"] = fresh._device
     state = rebuilt.to(model.device).__getstate__() | {"name": model.name, "columns": fresh.columns}
     for group in (

@@ -7,6 +7,7 @@ from pomegranate.distributions import Categorical
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.compiled import CompiledEmission
+from thmm_ext.emissions.families.symbols.overridden import OverriddenChains
 from thmm_ext.emissions.families.symbols.tables import Tables
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Float64Array
@@ -68,6 +69,7 @@ class TemporalCategorical(CompiledEmission):
 
 class SymbolChains(Tables):
     DISTRIBUTIONS = (TemporalCategorical,)
+    OVERRIDDEN = OverriddenChains
     PARAMETERS = {"starts": LOG_PROBABILITIES, "edges": LOG_PROBABILITIES}
     SETTINGS = ("order", "smoothing")
 

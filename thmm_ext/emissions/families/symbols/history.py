@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.emissions.families.symbols.chain import TemporalCategorical
+from thmm_ext.emissions.families.symbols.overridden import OverriddenChains
 from thmm_ext.emissions.families.symbols.tables import Tables, count_histories
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Float64Array
@@ -45,6 +46,7 @@ class CategoricalHistory(TemporalCategorical):
 
 class SymbolHistories(Tables):
     DISTRIBUTIONS = (CategoricalHistory,)
+    OVERRIDDEN = OverriddenChains
     PARAMETERS = {"edges": LOG_PROBABILITIES}
     SETTINGS = ("order", "smoothing")
 
