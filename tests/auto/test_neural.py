@@ -108,3 +108,28 @@ def test_neural_emissions_are_states_like_any_other():
     states = [te.NeuralNormal(steps=5), te.NeuralNormal(order=2, steps=5)]
     classifier = te.SequenceClassifier(te.TemporalHMM(states, topology="left-right", max_iter=3)).fit(X, y)
     assert classifier.score(*ramps((10, 10), rng)) >= 0.9
+
+
+def test_a_classifier_takes_a_weight_as_repeats_in_any_order():
+    X, y = ramps((4, 4), np.random.default_rng(0))
+    weights = [3, 1, 0, 1, 2, 1, 1, 1]
+    rows = np.repeat(range(8), weights)[::-1]
+    weighted = te.NeuralClassifier().fit(X, y, weights)
+    repeated = te.NeuralClassifier().fit([X[i] for i in rows], [y[i] for i in rows])
+    assert np.array_equal(weighted.predict_proba(X), repeated.predict_proba(X))
+
+
+def test_a_classifier_believes_the_heavier_label():
+    X = np.random.default_rng(0).normal(size=(2, 40, 2)) + np.array([-2, 2])[:, None, None]
+    model = te.NeuralClassifier().fit([*X, *X], [0, 1, 1, 0], [1, 1, 20, 20])
+    assert model.predict_proba(X)[[0, 1], [1, 0]].min() > 0.7
+
+
+def test_a_neural_emission_takes_a_weight_as_repeats_in_any_order():
+    X, weights = np.random.default_rng(0).normal(size=(4, 50, 2)).cumsum(axis=1), [3, 1, 0, 2]
+
+    def build():
+        return te.TemporalHMM([te.NeuralNormal(steps=10) for _ in range(2)], max_iter=4, random_state=0)
+
+    repeated = build().fit(X.repeat(weights, axis=0)[::-1])
+    assert build().fit(X, sample_weight=weights).score(X) == pytest.approx(repeated.score(X), rel=1e-7)

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator
 
-from thmm_ext._labels import fit_encoding
+from thmm_ext._labels import fit_encoding, reusable
 from thmm_ext.classify.features import Standardizer, interpolated
+from thmm_ext.classify.holdout import Labelled
 from thmm_ext.classify.sequence.base import ScoringClassifier
+from thmm_ext.classify.sequence.data import weighted
 from thmm_ext.decode.scorer import FrameScorer
 from thmm_ext.decode.segments import Segments, blocks
 from thmm_ext.inference import arguments
@@ -80,6 +82,7 @@ class NeuralScorer(FrameScorer, BaseEstimator):
         design, n = self.network_.design, self.n_classes_
         targets, lengths = self.fit_cells(segments, labels, n, design.n_states), segments.utterances.lengths
         weights = np.maximum(lengths / design.crop, 1)
+        weights *= 1 if segments.utterances.weights is None else segments.utterances.weights
         if len(segments) == len(lengths):  # whole sequences, so rare classes can be oversampled
             weights /= np.sqrt(np.bincount(labels, weights)[labels])
         seen = np.repeat(weights * np.minimum(design.crop / lengths, 1), lengths)
@@ -117,13 +120,19 @@ class NeuralClassifier(ScoringClassifier):
     def __init__(self, design: str | Design = "frames", effort: float = 1.0, random_state: Any = 0) -> None:
         self.design, self.effort, self.random_state = design, effort, random_state
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Train on a list of (frames, features) sequences with (sequences,) labels."""
-        refuse_symbols((batch := as_batch(X)).columns)
-        classes, labels = fit_encoding(y, len(batch))
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on a list of (frames, features) sequences with (sequences,) labels and weights.
+
+        A weight of 2 is a repeat, and one of 0 absence. The order of the sequences does not matter.
+        """
+        batch = as_batch(X, sample_weight=reusable(sample_weight))
+        refuse_symbols(batch.columns)
+        classes, labels = fit_encoding(y, len(batch), batch.weights)
+        batch, labels = Labelled(*weighted(batch, labels)).deduplicated()
+        counts = np.bincount(labels, batch.weights)
         scorer = NeuralScorer(self.design, self.effort, self.random_state)
         self.scorer_ = scorer.fit(Segments.whole(batch), labels, len(classes))
-        self.classes_, self.class_prior_ = classes, np.bincount(labels) / len(labels)
+        self.classes_, self.class_prior_ = classes, counts / counts.sum()
         self.n_features_in_, self.columns_ = batch.n_features, batch.columns
         return self
 

@@ -74,7 +74,7 @@ class NeuralNormal(ConditionalEmission):
         held, self._held = self._held, []
         if not sum(len(part[0]) for part in held):
             return
-        X, past, weights = map(torch.cat, zip(*held, strict=True))
+        X, past, weights = _distinct(*map(torch.cat, zip(*held, strict=True)))
         weights, rng = weights / weights.sum(), np.random.default_rng([self.seed, self.updates])
         self.updates += 1
         with one_thread():
@@ -128,3 +128,13 @@ class NeuralNormal(ConditionalEmission):
             gained = weights @ self.log_probability(X, past) >= before
             for weight, value, flag in zip(own, old, asked, strict=True):
                 weight.requires_grad_(flag).copy_(weight if gained else value)
+
+
+def _distinct(X: torch.Tensor, past: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Each frame and past once, with the weight of all its copies, in an order set by its values. Minibatches
+    then depend neither on the order of the sequences nor on whether a weight stands for repeats."""
+    rows = torch.cat([X, past.flatten(1)], 1).numpy(force=True)
+    order = np.lexsort([(rows * np.sqrt(np.arange(2, rows.shape[1] + 2))).sum(axis=1), rows[:, 0]])
+    firsts = np.flatnonzero(np.append(True, np.diff(rows[order], axis=0).any(axis=1)))
+    totals = np.add.reduceat(weights.numpy(force=True)[order], firsts)
+    return X[order[firsts]], past[order[firsts]], weights.new_tensor(totals)
