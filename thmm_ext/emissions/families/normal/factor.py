@@ -27,10 +27,10 @@ class Factor:
         ones, entries = rows[:, :, -1:], rows[:, :, :-1] + rows[:, :, -1:] * statistics.centre[:, None]
         if slopes is not None:
             entries[:, :, slopes.shape[2] :] += entries[:, :, : slopes.shape[2]] @ slopes.mT
-        return cls(np.linalg.qr(np.concatenate([ones, entries], axis=2), "r"))
+        return cls(triangular(np.concatenate([ones, entries], axis=2)))
 
     def __add__(self, other: "Scatter | Factor") -> "Factor":
-        return Factor(np.linalg.qr(np.concatenate([self.upper, Factor.of(other).upper], axis=1), "r"))
+        return Factor(triangular(np.concatenate([self.upper, Factor.of(other).upper], axis=1)))
 
     __radd__ = __add__
 
@@ -53,9 +53,7 @@ class Factor:
         regressors, responses = self.upper[:, :, 1 : p + 1], self.upper[:, :, p + 1 :]
         ridge = least * self.upper[:, :1, 0] ** 2 + ROUNDING * (regressors**2).sum(axis=1) + 1e-300
         rows = np.concatenate([regressors, responses - regressors @ old.mT], axis=2)[:, 1:]
-        upper = np.linalg.qr(
-            np.concatenate([rows, np.sqrt(ridge)[:, :, None] * np.eye(p, p + d)], axis=1), "r"
-        )
+        upper = triangular(np.concatenate([rows, np.sqrt(ridge)[:, :, None] * np.eye(p, p + d)], axis=1))
         return old + np.linalg.solve(upper[:, :p, :p], upper[:, :p, p:]).mT
 
 
@@ -65,3 +63,8 @@ def square_root(sums: Float64Array) -> Float64Array:
     divisor = np.where(scale > 0, scale, 1)
     values, vectors = np.linalg.eigh(sums / divisor / divisor.mT)
     return np.sqrt(np.maximum(values, RESOLVED))[..., None] * vectors.mT * scale
+
+
+def triangular(rows: Float64Array) -> Any:
+    """The R of a QR decomposition."""
+    return np.linalg.qr(rows, "r")

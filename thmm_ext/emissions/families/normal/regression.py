@@ -12,7 +12,7 @@ import torch
 
 from thmm_ext.emissions.families.normal import scatter
 from thmm_ext.emissions.families.normal.diagonal import Gaussians
-from thmm_ext.emissions.families.normal.factor import Factor, square_root
+from thmm_ext.emissions.families.normal.factor import RESOLVED, Factor, square_root, triangular
 from thmm_ext.emissions.families.normal.scatter import RIDGE, Scatter, apply, diagonals
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Linear
@@ -130,7 +130,7 @@ class Regressions(Gaussians):
                 parts[k].append(weighted(filled, weights[rows, k]))
                 _add_doubt(doubt[k], places + 1, block, weights[rows, k])
         for k, own in parts.items():
-            found.upper[k] = np.linalg.qr(np.vstack([*own, square_root(doubt[k])]), "r")
+            found.upper[k] = triangular(np.vstack([*own, square_root(doubt[k])]))
         return found
 
     def joined(self, others: list[Any], statistics: list[Any], parameters: Parameters) -> tuple[Any, Any]:
@@ -181,7 +181,9 @@ class Regressions(Gaussians):
         residual = np.concatenate([-slopes, np.broadcast_to(np.eye(self.d), self.noise.shape)], axis=2)
         covs = residual @ spread @ residual.mT + (miss - shift)[:, :, None] * (miss - shift)[:, None, :]
         # A residual variance is a difference of large terms, and says nothing below their rounding error.
-        rounding = RIDGE * apply(residual**2, diagonals(moments[:, :-1, :-1])) * bool(self.order)
+        # The moments depend on which frame is the centre, so they count only where it lies far out.
+        unresolved = np.maximum(RIDGE * diagonals(spread), RESOLVED * diagonals(moments)[:, :-1])
+        rounding = apply(residual**2, unresolved) * bool(self.order)
         responses = mean[:, p:]
         if taken is not None:
             slopes, responses = slopes + taken, responses + apply(taken, mean[:, :p])
