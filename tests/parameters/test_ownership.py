@@ -121,7 +121,7 @@ TIES = {
 
 @pytest.mark.parametrize("kind, name", [(kind, name) for kind, (_, names) in TIES.items() for name in names])
 def test_a_tied_parameter_reaches_the_maximum_of_the_likelihood(kind, name):
-    frames = data(kind, lengths=[240])
+    frames = [x.round() if kind == "poisson" else x for x in data(kind, lengths=[240])]
     labels = [np.eye(2)[np.arange(240) // 6 % 2]]
     a, b = TIES[kind][0](), TIES[kind][0]()
     model = H([a, b], max_iter=1, smoothing=0, random_state=0).fit(frames, priors=labels)

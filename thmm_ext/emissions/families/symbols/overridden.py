@@ -57,9 +57,9 @@ class OverriddenChains(Adapter):
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         assert past is not None
         lost, drawn = np.isnan(past[:, : self.order]).any(axis=(1, 2)), np.empty((n, past.shape[2]))
-        for group, own, rows in ((self.leaves[column]._group(), 0, lost), (super(), column, ~lost)):
+        for draw, own, rows in ((self.leaves[column]._group().draw, 0, lost), (super().draw, column, ~lost)):
             if rows.any():
-                drawn[rows] = group.draw(own, int(rows.sum()), past[rows], rng)
+                drawn[rows] = draw(own, int(rows.sum()), past[rows], rng)
         return drawn
 
     def tracked(self, tensors: list[torch.Tensor], window: Window) -> torch.Tensor:
