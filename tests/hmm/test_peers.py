@@ -71,8 +71,9 @@ def test_dense_hmm_methods_match_pomegranate(instruction_set, kind):
     model = te.TemporalHMM(states, table[:, :4], starts, table[:, 4])
     X = torch.tensor(rng.integers(1, 6, (9, 40, 3)))
     X = (
-        X if kind == "categorical" else X + torch.tensor(rng.random(X.shape)) * (kind != "poisson")
+        X if kind == "categorical" else X + torch.tensor(rng.random(X.shape))
     )  # whole numbers allow tied paths
+    X = (3 * X).floor() if kind == "poisson" else X
     priors, emissions = torch.tensor(rows(rng, 9, 40, 4)), torch.tensor(rng.normal(size=(9, 40, 4)))
     for inputs in ({"X": X}, {"X": X, "priors": priors}, {"emissions": emissions}):
         for method in ("forward", "backward", "viterbi"):
