@@ -81,7 +81,7 @@ def test_em_climbs_to_where_the_likelihood_is_flat(kind):
     model = stationary_model(kind, tol=None, max_iter=150)
     X = model.sample(25, 6, random_state=0)
     X[:8, 0] = -4  # so that the first frames disagree with the others
-    record, batch = model.fit(X)._inputs(X)
+    record, batch = model.fit(X)._checked(X)
     assert np.diff(model.history.objective).min() > -1e-9
     vector = (coordinates := Coordinates(record)).vector(record)
     for step in 1e-5 * np.eye(len(vector)):

@@ -189,7 +189,7 @@ def test_a_saved_model_holds_no_training_frame(emission, tmp_path):
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_vector_holds_each_free_parameter_once(kind):
     model, frames = MODELS[kind]().fit(data(kind)), data(kind)
-    record, batch = model._inputs(frames)
+    record, batch = model._checked(frames)
     vector = (free := Coordinates(record)).vector(record)
     assert (
         kind == "own" or len(vector) == model.n_parameters
@@ -223,7 +223,7 @@ def test_the_vector_honours_ties_and_freezing_and_has_ems_maximum():
     b.covs, a.means.frozen = a.covs, True
     assert model.n_parameters == 2 + 2 + 1
     frames = [X[0][:50], X[0][60:90], X[0][:10]]
-    batch, record = model._inputs(frames)[1], model._read().parameters
+    batch, record = model._checked(frames)[1], model._read().parameters
     free = Coordinates(record)
     found = optimize.minimize(lambda vector: -free.record(vector).score(batch).sum(), free.vector(record))
     assert model.fit(frames).log_probability(frames).sum().item() == pytest.approx(-found.fun, abs=1e-5)

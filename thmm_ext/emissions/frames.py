@@ -1,12 +1,13 @@
 """A run of frames as emissions see it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.columns import InputChoice, InputNames, input_indices
 from thmm_ext.inference.updates import OF_WITHIN, ROUNDING
 
 
@@ -27,6 +28,8 @@ class Frames:
     training: bool = False  # whether statistics will follow the densities
     largest: Float64Array | None = None  # (features,): of all the data, where these frames are a sample of it
     memo: dict[Any, Any] = field(default_factory=dict)  # work that densities and statistics share
+    inputs: Float64Array | None = None  # (frames, columns)
+    input_names: InputNames = ()
 
     def __len__(self) -> int:
         return len(self.values)
@@ -39,6 +42,8 @@ class Frames:
             batch.gaps,
             lambda order: _past(batch, start, end, order),
             lambda row: batch.place(start + row),
+            inputs=None if batch.inputs is None else batch.inputs[start:end],
+            input_names=batch.input_names,
         )
 
     def take(self, rows: IndexArray) -> "Frames":
@@ -49,14 +54,32 @@ class Frames:
             self.gaps,
             lambda order: past(order).take(rows, axis=0),
             lambda row: place(rows[row]),
+            inputs=None if self.inputs is None else self.inputs.take(rows, axis=0),
+            input_names=self.input_names,
         )
 
     def feature(self, i: int) -> "Frames":
         values = np.ascontiguousarray(self.values[:, i : i + 1])
         largest = None if self.largest is None else self.largest[i : i + 1]
         return Frames(
-            values, self.gaps, lambda order: self.past(order)[:, :, i : i + 1], self.place, False, largest
+            values,
+            self.gaps,
+            lambda order: self.past(order)[:, :, i : i + 1],
+            self.place,
+            False,
+            largest,
+            {},
+            self.inputs,
+            self.input_names,
         )
+
+    def without_past(self) -> "Frames":
+        return replace(self, past=_no_past)
+
+    def chosen(self, choice: InputChoice) -> Float64Array:
+        """(frames, chosen): the inputs that one emission uses."""
+        assert self.inputs is not None
+        return self.inputs.take(input_indices(choice, self.input_names), axis=1)
 
     def moments(self) -> tuple[Float64Array, Float64Array]:
         if "moments" not in self.memo:

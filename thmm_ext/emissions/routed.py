@@ -70,7 +70,7 @@ class Routed(Composite):
             later, first = np.flatnonzero(~lost), np.flatnonzero(lost)
             frames.memo[self] = {
                 "later": (later, replace(frames.take(later), past=lambda order: past.take(later, axis=0))),
-                "initial": (first, Frames(frames.values[first], frames.gaps, place=frames.take(first).place)),
+                "initial": (first, frames.take(first).without_past()),
             }
         return frames.memo[self]
 

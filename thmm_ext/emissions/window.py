@@ -6,6 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from thmm_ext.inference.batch import Batch
+from thmm_ext.inference.columns import InputChoice, InputNames, input_indices
+
 LOG_ZERO = -1e300  # stands for log 0 inside a sum or product, where -inf would give NaN
 
 
@@ -15,18 +18,29 @@ class Window(NamedTuple):
     values: torch.Tensor
     past: torch.Tensor
     gaps: bool = True  # whether a value may be missing
+    inputs: torch.Tensor | None = None  # (n, columns)
+    input_names: InputNames = ()
 
     @classmethod
-    def of(cls, frames: torch.Tensor, positions: np.ndarray, order: int) -> "Window":
-        lags = np.arange(1, order + 1)
+    def of(cls, frames: torch.Tensor, batch: Batch, order: int) -> "Window":
+        """`frames` are those of the batch, with their graph."""
+        lags, positions = np.arange(1, order + 1), batch.positions()
         rows = np.where(positions[:, None] >= lags, np.arange(len(frames))[:, None] - lags, -1)
-        return cls(frames, torch.nn.functional.pad(frames, (0, 0, 0, 1), value=math.nan)[rows])
+        past = torch.nn.functional.pad(frames, (0, 0, 0, 1), value=math.nan)[rows]
+        inputs = None if batch.inputs is None else torch.tensor(batch.inputs)
+        return cls(frames, past, True, inputs, batch.input_names)
 
     def take(self, rows: torch.Tensor) -> "Window":
-        return Window(self.values[rows], self.past[rows])
+        inputs = None if self.inputs is None else self.inputs[rows]
+        return Window(self.values[rows], self.past[rows], True, inputs, self.input_names)
 
     def feature(self, i: int) -> "Window":
-        return Window(self.values[:, i : i + 1], self.past[:, :, i : i + 1])
+        return self._replace(values=self.values[:, i : i + 1], past=self.past[:, :, i : i + 1])
+
+    def chosen(self, choice: InputChoice) -> torch.Tensor:
+        """(n, chosen): the inputs that one emission uses."""
+        assert self.inputs is not None
+        return self.inputs[:, input_indices(choice, self.input_names)]
 
 
 def log(probabilities: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from thmm_ext.inference.columns import Columns
+from thmm_ext.inference.columns import Columns, InputChoice, InputNames, by_name, input_indices
 from thmm_ext.inference.layout import FEATURE, Layout
 
 FloatArray: TypeAlias = NDArray[Any]  # float32 or float64, as the data is
@@ -48,6 +48,9 @@ class Batch:
     columns: Columns | None = None  # the names that tables gave, and the coding of their symbols
     numbers: IndexArray | None = None  # (sequences,): what errors call each, if not its position
     layout: Layout | None = None
+    inputs: Float64Array | None = None  # (frames, columns): covariates, of which a model may use only some
+    input_names: InputNames = ()
+    input_gaps: frozenset[str] = frozenset()  # the columns of `inputs` that may not be finite throughout
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -66,6 +69,11 @@ class Batch:
 
     def frame_weights(self) -> Float64Array:
         return np.ones(len(self.frames)) if self.weights is None else np.repeat(self.weights, self.lengths)
+
+    def chosen(self, choice: InputChoice) -> Float64Array:
+        """(frames, chosen): the inputs that one part of a model uses, in C order."""
+        assert self.inputs is not None
+        return self.inputs.take(input_indices(choice, self.input_names), axis=1)
 
     def positions(self) -> IndexArray:
         """Each frame's place in its own sequence."""
@@ -91,6 +99,7 @@ class Batch:
             offsets=offsets_of(lengths),
             weights=None if self.weights is None else self.weights[sequences],
             priors=None if self.priors is None else self.priors[rows],
+            inputs=None if self.inputs is None else self.inputs.take(rows, axis=0),
             before=None if self.before is None else self.before[sequences],
             numbers=np.asarray(sequences) if self.numbers is None else self.numbers[sequences],
             layout=None,
@@ -137,11 +146,14 @@ class Batch:
 
 def join(batches: list[Batch]) -> Batch:
     """The sequences of several batches, in order, as one."""
+    names = batches[0].input_names
 
     def joined(field: str) -> Any:
         parts = [getattr(batch, field) for batch in batches]
         if field == "weights" and any(part is not None for part in parts):
             parts = [np.ones(len(batch)) if batch.weights is None else batch.weights for batch in batches]
+        if field == "inputs" and names:
+            parts = [_inputs_named(batch, names) for batch in batches]
         return None if any(part is None for part in parts) else np.concatenate(parts)
 
     return replace(
@@ -151,5 +163,11 @@ def join(batches: list[Batch]) -> Batch:
         largest=max(batch.largest for batch in batches),
         stacked=False,
         layout=None,
-        **{field: joined(field) for field in ("frames", "weights", "priors", "before", "numbers")},
+        input_gaps=frozenset(names),
+        **{field: joined(field) for field in ("frames", "weights", "priors", "inputs", "before", "numbers")},
     )
+
+
+def _inputs_named(batch: Batch, names: InputNames) -> Float64Array:
+    inputs = np.empty((len(batch.frames), 0)) if batch.inputs is None else batch.inputs
+    return by_name(inputs, batch.input_names, names)

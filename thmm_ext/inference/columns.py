@@ -1,7 +1,8 @@
-"""The names of a table's columns, and the coding of those that hold symbols."""
+"""The names of a table's columns, the coding of those that hold symbols, and the choice among inputs."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from numbers import Integral
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,9 @@ class SymbolColumn(NamedTuple):
 
 Columns: TypeAlias = tuple[str | SymbolColumn, ...]
 UNNAMED: Columns = ()  # those of a model that has seen no table: any names will do, but no symbol has a code
+
+InputNames: TypeAlias = tuple[str, ...]  # the columns of inputs; those of an array are "0", "1" and so on
+InputChoice: TypeAlias = tuple[str | int, ...] | Literal[True]  # those that one part of a model uses
 
 
 def symbol_columns(columns: Columns | None) -> dict[int, SymbolColumn]:
@@ -109,3 +113,53 @@ def _unknown(place: str, symbol: Any, column: str | SymbolColumn) -> str:
         f"{place} holds {symbol!r} in {called(column)}, where the model takes numbers. Codes for symbols are "
         "learned by fit: fit a new model on such a column, or give the codes."
     )
+
+
+def numbered(width: int) -> InputNames:
+    return tuple(map(str, range(width)))
+
+
+def input_choice(name: str, value: Any) -> InputChoice | None:
+    """An argument that picks columns of the inputs by name or number, or all by True. None if it picks none."""
+    if value is None or isinstance(value, bool | np.bool_):
+        return True if value else None
+    listed = list(value) if np.iterable(value) and not isinstance(value, str) else [value]
+    for one in listed:
+        if not isinstance(one, str) and (
+            isinstance(one, bool) or not isinstance(one, Integral) or int(one) < 0
+        ):
+            raise ValueError(
+                f"{name} must list the names or numbers of columns, or be True for all, but holds a "
+                f"{type(one).__name__}. The values themselves go to fit, as inputs=."
+            )
+    chosen = tuple(str(one) if isinstance(one, str) else int(one) for one in listed)
+    if len(set(chosen)) < len(chosen):
+        raise ValueError(f"{name} lists a column twice: {list(chosen)}.")
+    return chosen or None
+
+
+def input_indices(
+    choice: InputChoice, names: InputNames, owner: Callable[[int], str] | None = None
+) -> list[int]:
+    """Where the chosen columns lie among `names`, a batch's or a record's `input_names`. `owner` names sequences."""
+    if choice is True:
+        return list(range(len(names)))
+    for one in choice:
+        if one not in names if isinstance(one, str) else one >= len(names):
+            has = f"{len(names)} without names" if names == numbered(len(names)) else list(names)
+            raise ValueError(
+                f"The inputs{f' of {owner(0)}' if owner else ''} have no column {one!r}, which the model uses. "
+                f"They have {has}."
+            )
+    return [names.index(one) if isinstance(one, str) else one for one in choice]
+
+
+def by_name(inputs: NDArray[Any], own: InputNames, wanted: InputNames) -> NDArray[Any]:
+    """Inputs with the columns `own` as ones with those `wanted`, of which any that is absent is NaN."""
+    if own == wanted:
+        return inputs
+    out = np.full((len(inputs), len(wanted)), np.nan)
+    for i, name in enumerate(wanted):
+        if name in own:
+            out[:, i] = inputs[:, own.index(name)]
+    return out

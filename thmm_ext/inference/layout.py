@@ -49,13 +49,19 @@ class Layout:
         columns = levels[0] if len(levels) == 1 else pd.MultiIndex.from_product(levels)
         return pd.DataFrame(values.reshape(len(values), -1), columns=columns)
 
+    def index_of(self, sequence: int, offsets: NDArray[np.int64]) -> Any:
+        """One sequence's pandas index, or None."""
+        if self.rows is not None:
+            return self.indexes[0][self.rows[offsets[sequence] : offsets[sequence + 1]]]
+        return self.indexes[sequence] if self.indexes else None
+
     def following(self, offsets: NDArray[np.int64], steps: int) -> "Layout":
         """The layout of the `steps` frames after each sequence."""
         if self.rows is None:
             return replace(self, indexes=[_following(index, steps) for index in self.indexes])
         import pandas as pd
 
-        own = (self.indexes[0][self.rows[start:stop]] for start, stop in pairwise(offsets.tolist()))
+        own = (self.index_of(i, offsets) for i in range(len(offsets) - 1))
         # The row numbers of a long table say nothing about time.
         parts = [_following(index if dates_of(index) is not None else index[:0], steps) for index in own]
         if len({part.dtype for part in parts}) > 1:

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, offsets_of
-from thmm_ext.inference.columns import Columns, SymbolColumn, called, in_order, merged, positions, recoded
+from thmm_ext.inference.columns import (
+    Columns,
+    InputNames,
+    SymbolColumn,
+    called,
+    in_order,
+    merged,
+    positions,
+    recoded,
+)
 from thmm_ext.inference.layout import Layout, dates_of
 
 NUMBERS = {
@@ -201,6 +210,32 @@ def priors_by_row(priors: Any, batch: Batch) -> list[Float64Array]:
         assert own.layout is not None
         return np.split(arrays[0][own.layout.rows], own.offsets[1:-1])
     return arrays
+
+
+def split_groups(groups: Any) -> list[Any]:
+    """The table of each group that has rows, in the order of the groups."""
+    table, numbers = groups.shift(0), groups.ngroup().to_numpy(np.float64, na_value=np.nan)
+    return [part for _, part in table.groupby(numbers)]
+
+
+def inputs_by_row(table: Any, index: Any, owner: str) -> tuple[Float64Array, InputNames]:
+    """A table of inputs with the rows of `index`, unless that is None. A column that is not of numbers is NaN."""
+    import pandas as pd
+
+    if index is not None and not table.index.equals(index):
+        if not (known := index.isin(table.index)).all() or not table.index.is_unique:
+            cause = "repeats labels" if known.all() else f"lacks {index[~known].tolist()[0]!r}"
+            raise ValueError(
+                f"The index of the inputs of {owner} {cause}, so their rows cannot be matched to its frames. Give "
+                "them the index of X, with shift for a lag, or give an array to take the rows as they are."
+            )
+        table = table.reindex(index)
+    table = table.to_frame() if table.ndim == 1 else table
+    values = np.full(table.shape, np.nan)
+    for i, (_, column) in enumerate(table.items()):
+        if _is_plain(column.dtype) or pd.api.types.infer_dtype(column) in NUMBERS:
+            values[:, i] = column.to_numpy(np.float64, na_value=np.nan)
+    return values, tuple(map(str, table.columns))
 
 
 def _matched(table: Any, index: Any) -> Any:

@@ -84,7 +84,7 @@ def as_batch(
 
 def as_piece(frames: Any, n_features: int | None, columns: Columns | None) -> Batch:
     """The next frames of a stream, as a batch that unpacks as one sequence."""
-    bare = n_features == 1 and (getattr(frames, "ndim", None) == 1 or _is_flat(frames))
+    bare = n_features == 1 and (getattr(frames, "ndim", None) == 1 or is_flat(frames))
     batch = as_batch(frames if bare else [frames], n_features, columns=columns or UNNAMED)
     batch.layout = SINGLE if batch.layout is None else replace(batch.layout, single=True)
     return batch
@@ -116,7 +116,7 @@ def _packed(X: Any, n_features: int | None, columns: Columns | None, first: int)
     if type(X) is list:
         batch, empty = _pack_list(X, n_features, columns, first)
     elif (ndim := getattr(X, "ndim", None)) == 3:
-        array = _numbers(X, "X")
+        array = as_numbers(X, "X")
         n, length, width = array.shape
         offsets = np.arange(n + 1, dtype=np.int64) * length
         batch = Batch(array.reshape(n * length, width), offsets, stacked=True, device=_device(X))
@@ -164,7 +164,7 @@ def _pack_list(
     if not items:
         return Batch(np.empty((0, 0)), offsets_of([])), None
     if type(items[0]) is not np.ndarray or items[0].dtype.kind in "OU":
-        if _is_flat(items):
+        if is_flat(items):
             return _with_empty(_series(items, columns, first))
         if _is_text(items[0]):
             return _with_empty(tables.from_text(items, columns, first, Layout(flat=True)))
@@ -174,13 +174,13 @@ def _pack_list(
             return _with_empty(tables.from_tables(items, columns, first))
         if any(hasattr(item, "columns") for item in items):
             items, names = _in_column_order(items, columns, first)
-        items = [_numbers(item, f"sequence {i}") for i, item in enumerate(items, first)]
+        items = [as_numbers(item, f"sequence {i}") for i, item in enumerate(items, first)]
     try:
         frames = items[0] if len(items) == 1 else np.concatenate(items)
     except (ValueError, TypeError):
         frames = None
     if frames is None or frames.ndim != 2 or frames.dtype.kind not in "fiub":
-        items = [_numbers(item, f"sequence {i}") for i, item in enumerate(items, first)]
+        items = [as_numbers(item, f"sequence {i}") for i, item in enumerate(items, first)]
         if _are_series(items, n_features):
             items, layout = [item[:, None] for item in items], Layout(flat=True)
         _check_shapes(items, n_features, first)
@@ -191,7 +191,7 @@ def _pack_list(
     return batch, lengths.index(0) if 0 in lengths else None
 
 
-def _is_flat(values: Any) -> bool:
+def is_flat(values: Any) -> bool:
     return (
         isinstance(values, list | tuple) and len(values) > 0 and (values[0] is None or np.isscalar(values[0]))
     )
@@ -199,9 +199,7 @@ def _is_flat(values: Any) -> bool:
 
 def _is_text(values: Any) -> bool:
     """Whether this is one series of symbols, without an index."""
-    if _is_flat(values) or (
-        isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "OU"
-    ):
+    if is_flat(values) or (isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "OU"):
         return any(isinstance(value, str) for value in values)
     return hasattr(type(values), "categories")
 
@@ -214,7 +212,7 @@ def _series(values: Any, columns: Columns | None, first: int) -> Batch:
     """A 1-D array or a flat list as one sequence of one feature."""
     if _is_text(values):
         return tables.from_text([values], columns, first, SERIES)
-    array = _numbers(values, "X")
+    array = as_numbers(values, "X")
     return Batch(
         array[:, None], offsets_of([len(array)]), stacked=True, device=_device(values), layout=SERIES
     )
@@ -256,7 +254,7 @@ def _in_column_order(
     return ordered, tuple(map(str, columns or ()))
 
 
-def _numbers(values: Any, name: str) -> np.ndarray:
+def as_numbers(values: Any, name: str) -> np.ndarray:
     try:
         array = as_array(values)
     except (ValueError, TypeError) as error:
@@ -293,7 +291,7 @@ def _scanned(batch: Batch) -> Batch:
 def _weights(sample_weight: Any, batch: Batch) -> Float64Array:
     if tables.is_table(sample_weight):
         sample_weight = tables.weights_by_group(sample_weight, batch)
-    weights = _numbers(sample_weight, "sample_weight").astype(np.float64)
+    weights = as_numbers(sample_weight, "sample_weight").astype(np.float64)
     if weights.shape not in ((len(batch),), (len(batch), 1)):
         raise ValueError(
             f"sample_weight has shape {weights.shape}, but needs one value for each of {len(batch)} sequences."

@@ -35,7 +35,7 @@ class Kind:
 
 _DISTRIBUTION = "training inertia frozen check_data d"
 _MODEL = (
-    f"{_DISTRIBUTION} max_iter tol n_init random_state verbose history columns "
+    f"{_DISTRIBUTION} max_iter tol n_init random_state verbose history columns input_names "
     "factory=_factory origins=_origins summaries=_summaries summarized_under=_summarized_under"
 )
 _MARKOV = (

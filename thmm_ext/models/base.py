@@ -20,7 +20,8 @@ from thmm_ext.emissions.stock import Distribution
 from thmm_ext.inference import arguments
 from thmm_ext.inference.autograd import requires_grad
 from thmm_ext.inference.batch import Batch, Float64Array
-from thmm_ext.inference.columns import UNNAMED, Columns, symbol_columns
+from thmm_ext.inference.columns import UNNAMED, Columns, InputNames, symbol_columns
+from thmm_ext.inference.inputs import with_inputs
 from thmm_ext.inference.statistics import Statistics, total
 from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
@@ -47,7 +48,8 @@ class SequenceModel(Distribution):
 
     `X` is an (n, T, d) array or tensor, a list of (T_i, d) ones or of tables, a groupby, or one Series, DataFrame
     or 1-D array. Results for each frame come back in the same form. NaN or a mask marks a missing value.
-    `fit` and `log_probability` also take a re-iterable of such batches.
+    `fit` and `log_probability` also take a re-iterable of such batches. `inputs` holds the covariates of a model
+    that uses any, in the form of `X`.
 
     Parameters
     ----------
@@ -76,6 +78,7 @@ class SequenceModel(Distribution):
 
     history: History | None
     columns: Columns | None
+    input_names: InputNames | None = None
     _origins: origins.Origins
     _factory: (
         tuple[str, dict[str, Any]] | None
@@ -120,6 +123,7 @@ class SequenceModel(Distribution):
     def _read(self) -> Reader:
         """The model as it is now, whether or not it has all its parameters."""
         reader = Reader()
+        reader.input_names = reader.get(self, "input_names")
         self._describe(
             reader, {name: check(name, reader.get(self, name)) for name, check in self.SETTINGS.items()}
         )
@@ -127,7 +131,9 @@ class SequenceModel(Distribution):
 
     def _write(self, reader: Reader, parameters: Trainable) -> None:
         self.__dict__.update(
-            _origins=origins.write(self._origins, reader, parameters), columns=parameters.columns
+            _origins=origins.write(self._origins, reader, parameters),
+            columns=parameters.columns,
+            input_names=parameters.input_names,
         )
         self.d = parameters.n_features
 
@@ -160,11 +166,33 @@ class SequenceModel(Distribution):
             raise ValueError(f"This {self.name} has no parameters yet. Call fit, or give them all.")
         return reader.parameters
 
-    def _inputs(self, X: Any, priors: Any = None, reader: Reader | None = None) -> tuple[Any, Batch]:
+    def _checked(
+        self, X: Any, priors: Any = None, inputs: Any = None, reader: Reader | None = None
+    ) -> tuple[Any, Batch]:
         """The record, and `X` checked against it. A model in the wrong container is told so first."""
         reader = reader or self._current()
         batch = as_batch(X, reader.parameters.n_features, priors=priors, columns=self.columns or UNNAMED)
-        return self._require(reader), batch
+        parameters = self._require(reader)
+        if parameters.input_choices or inputs is not None or batch.inputs is not None:
+            batch = parameters.checked(with_inputs(batch, inputs))
+        return parameters, batch
+
+    def _source(
+        self,
+        parameters: Trainable,
+        X: Any,
+        sample_weight: Any,
+        priors: Any,
+        inputs: Any,
+        learns: bool = False,
+    ) -> Source:
+        """`X` as a source for this record. Unless it `learns` them, symbols must be known."""
+        columns = self.columns if learns else self.columns or UNNAMED
+        source = as_source(X, parameters.n_features, sample_weight, priors, columns, inputs)
+        if type(source) is InMemory and (batch := parameters.checked(source.batch)) is not source.batch:
+            source = copy.copy(source)
+            source.batch = batch
+        return source
 
     def _generator(self, random_state: Any = None) -> np.random.Generator:
         return arguments.generator(self.random_state if random_state is None else random_state)
@@ -190,41 +218,47 @@ class SequenceModel(Distribution):
         self._record()
         return count_free(self._read(), self._origins)
 
-    def log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
+    def log_probability(self, X: Any, priors: Any = None, *, inputs: Any = None) -> torch.Tensor:
         """The log-likelihood of each sequence, (sequences,) in float64. It is differentiable unless `X` is a source."""
-        if isinstance(X := sequences_or_source(X, None, priors, self.columns or UNNAMED), Source):
+        if isinstance(X := sequences_or_source(X, None, priors, self.columns or UNNAMED, inputs), Source):
             return torch.from_numpy(np.concatenate(list(X.map(partial(_checked_score, self._record())))))
-        parameters, batch = self._inputs(X, priors, reader := self._current())
+        parameters, batch = self._checked(X, priors, inputs, reader := self._current())
         scores = parameters.score(batch)  # this also checks the parameters, and the frames against them
         if torch.is_grad_enabled() and (reader.wants_gradient() or requires_grad(X)):
             return parameters.tracked(reader.tensors(), X, batch)
         return batch.tensor(scores)
 
-    def probability(self, X: Any, priors: Any = None) -> torch.Tensor:
-        return self.log_probability(X, priors=priors).exp()
+    def probability(self, X: Any, priors: Any = None, *, inputs: Any = None) -> torch.Tensor:
+        return self.log_probability(X, priors=priors, **passed_on(inputs)).exp()
 
     @torch.no_grad()
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, *, inputs: Any = None) -> float:
         """The log-likelihood of all of `X`, which scikit-learn's searches maximise. `y` is ignored."""
-        return float(self.log_probability(X).sum())
+        return float(self.log_probability(X, **passed_on(inputs)).sum())
 
-    def aic(self, X: Any) -> float:
+    def aic(self, X: Any, *, inputs: Any = None) -> float:
         """Akaike's criterion on `X`; lower is better."""
-        return 2 * self.n_parameters - 2 * self.score(X)
+        return 2 * self.n_parameters - 2 * self.score(X, **passed_on(inputs))
 
-    def bic(self, X: Any) -> float:
+    def bic(self, X: Any, *, inputs: Any = None) -> float:
         """The Bayesian information criterion on `X`, counting each frame as an observation; lower is better."""
-        frames = count_frames(source := as_source(X, self.d, columns=self.columns or UNNAMED))[0]
+        frames = count_frames(source := as_source(X, self.d, None, None, self.columns or UNNAMED, inputs))[0]
         return self.n_parameters * math.log(frames) - 2 * self.score(source)
 
     def summary(
-        self, X: Any, sample_weight: Any = None, priors: Any = None, *, level: float = 0.95
+        self,
+        X: Any,
+        sample_weight: Any = None,
+        priors: Any = None,
+        *,
+        inputs: Any = None,
+        level: float = 0.95,
     ) -> pd.DataFrame:
         """The parameters, with standard errors from the observed information and confidence intervals.
 
         Parameters
         ----------
-        X, sample_weight, priors : as they were given to `fit`. A weight counts as that many copies of a sequence.
+        X, sample_weight, priors, inputs : as given to `fit`. A weight counts as that many copies of a sequence.
         level : the intervals' coverage. They are symmetric in the logit of a probability, and in the log of a
             variance or a rate.
 
@@ -244,19 +278,19 @@ class SequenceModel(Distribution):
                 'Standard errors need the likelihood, which scoring="chain" is not. Leave that out.'
             )
         own = [each for _, found in own_parameters(parameters, self._origins) for each in found]
-        source = as_source(X, parameters.n_features, sample_weight, priors, self.columns or UNNAMED)
+        source = self._source(parameters, X, sample_weight, priors, inputs)
         return summary(parameters, own, source, level)
 
     # Training
 
     @cloning.without_labels
-    def fit(self, X: Any, sample_weight: Any = None, priors: Any = None) -> Self:
+    def fit(self, X: Any, sample_weight: Any = None, priors: Any = None, *, inputs: Any = None) -> Self:
         """Train by EM from the present parameters, or from the data where there are none.
 
         `sample_weight` has one value a sequence. If training fails or is interrupted, the model stays as it was.
         """
         given = (reader := self._read()).parameters
-        source, rng = as_source(X, given.n_features, sample_weight, priors, self.columns), self._generator()
+        source, rng = self._source(given, X, sample_weight, priors, inputs, learns=True), self._generator()
         best = fitting.fit(given, source, rng, self.verbose)
         trained = best.parameters
         _warn(best.notes, depth=4)
@@ -266,15 +300,17 @@ class SequenceModel(Distribution):
         self.history = best.history
         return self
 
-    def summarize(self, X: Any, sample_weight: Any = None, priors: Any = None) -> torch.Tensor:
+    def summarize(
+        self, X: Any, sample_weight: Any = None, priors: Any = None, *, inputs: Any = None
+    ) -> torch.Tensor:
         """Add the E-step's statistics of `X` to those held, and return each sequence's log-likelihood."""
-        return self._summarize(X, sample_weight, priors)
+        return self._summarize(X, sample_weight, priors, inputs)
 
-    def _summarize(self, X: Any, sample_weight: Any, priors: Any, *options: Any) -> torch.Tensor:
+    def _summarize(self, X: Any, sample_weight: Any, priors: Any, inputs: Any, *options: Any) -> torch.Tensor:
         parameters = (reader := self._current()).parameters
         fresh = reader is not self.__dict__.get("_cache")
         columns = self.columns or (None if fresh else UNNAMED)
-        batch = as_batch(X, parameters.n_features, sample_weight, priors, columns)
+        batch = with_inputs(as_batch(X, parameters.n_features, sample_weight, priors, columns), inputs)
         if fresh:
             parameters = parameters.started(InMemory(batch), self._generator())
         held = self._held(parameters)
@@ -317,6 +353,7 @@ class SequenceModel(Distribution):
         X: Any,
         sample_weight: Any = None,
         *,
+        inputs: Any = None,
         relevance: float = RELEVANCE,
         parts: Any = True,
         iterations: int = 1,
@@ -330,7 +367,7 @@ class SequenceModel(Distribution):
             raise ValueError("relevance must be above 0. To leave the background behind, fit a copy of it.")
         rule = MaximumAPosteriori(relevance, 0.0 if "means" in held else relevance)
         model, reader, anchor = self._working_copy(held)
-        source = as_source(X, anchor.n_features, sample_weight, None, self.columns or UNNAMED)
+        source = self._source(anchor, X, sample_weight, None, inputs)
         parameters = anchor
         for _ in range(arguments.count("iterations", iterations)):
             stop_if_interrupted()
@@ -389,8 +426,13 @@ class SequenceModel(Distribution):
         return twin
 
 
+def passed_on(inputs: Any) -> dict[str, Any]:
+    """`inputs` as a keyword, if there are any: a user's subclass or estimator need not take it."""
+    return {} if inputs is None else {"inputs": inputs}
+
+
 def _checked_score(parameters: Trainable, batch: Batch) -> Float64Array:
-    return parameters.score(as_batch(batch, parameters.n_features, columns=parameters.columns or UNNAMED))
+    return parameters.score(parameters.checked(as_batch(batch, columns=parameters.columns or UNNAMED)))
 
 
 _quiet: ContextVar[bool] = ContextVar("quiet", default=False)

@@ -53,14 +53,14 @@ def untrained(model: Any) -> Any:
     """A copy with all that was given or edited, and nothing that was learned."""
     twin = copy.deepcopy(model)
     twin._reset_cache()
-    vars(twin).update(history=None, columns=None)
+    vars(twin).update(history=None, columns=None, input_names=None)
     vars(twin).pop("typical_variance", None)
     if twin._origins:
         (reader := twin._read()).write(origins.untrained(twin._origins, reader))
         twin._origins, twin.d = {}, None
         twin._show_defaults()
     if model.symbols and _keeps_symbols(twin._read().parameters):
-        vars(twin)["columns"] = model.columns
+        vars(twin).update(columns=model.columns, input_names=model.input_names)
     return twin
 
 
@@ -168,7 +168,8 @@ def _constructed(fresh: Any, known: dict[str, Any], params: dict[str, Any]) -> A
 
 def _take_state(model: Any, fresh: Any, rebuilt: Any) -> None:
     rebuilt._parameters["_device"] = fresh._device
-    state = rebuilt.to(model.device).__getstate__() | {"name": model.name, "columns": fresh.columns}
+    kept = {"name": model.name, "columns": fresh.columns, "input_names": fresh.input_names}
+    state = rebuilt.to(model.device).__getstate__() | kept
     for group in (
         "_parameters",
         "_buffers",

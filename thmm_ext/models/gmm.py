@@ -213,7 +213,7 @@ class MixtureParameters(MarkovParameters):
 
     def _products(self, batch: Batch) -> Statistics:
         """With no memory in the chain, its expected counts are the products of the frames' posteriors."""
-        counts = estimators.expect(self.network("mixture"), batch)[1]
+        counts = estimators.expect(self.network("mixture"), self.checked(batch))[1]
         return Statistics({name: counts[name] for name in ("starts", "entry", "within")})
 
     def _chain_from(self, products: Statistics) -> Self:

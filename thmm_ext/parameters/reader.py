@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from thmm_ext.inference.columns import InputNames
 from thmm_ext.parameters import attributes, modules
 from thmm_ext.parameters.domains import Domain
 from thmm_ext.parameters.record import Node, Parameters, Scope, Slot
@@ -35,6 +36,7 @@ class Reader:
         self.places: list[list[Place]] = []  # for each slot
         self.values: list[Any] = []
         self.module_paths: list[str] = []
+        self.input_names: InputNames | None = None
         self.settled: list[tuple[Any, Node]] = []  # modules that derive something from their parameters
         self._slots: list[Slot] = []
         self._numbers: dict[Any, int] = {}  # the slot of each tensor, by its id
@@ -133,6 +135,7 @@ class Reader:
     def finish(self, kind: type[Record], root: Node, n_features: int | None, columns: Any = None) -> Record:
         slots, values, held = tuple(self._slots), tuple(self.values), tuple(self._modules)
         self.parameters = kind(root, slots, values, held, n_features, columns, self._conflict())
+        self.parameters.input_choices, self.parameters.input_names = root.input_choices(), self.input_names
         self._seen = self._look()
         return self.parameters
 

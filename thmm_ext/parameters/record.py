@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from thmm_ext.inference.columns import Columns
+from thmm_ext.inference.columns import Columns, InputChoice, InputNames
 from thmm_ext.parameters.domains import Domain
 from thmm_ext.parameters.modules import copied
 from thmm_ext.parameters.probabilities import check_sums
 
 DEFAULT_SMOOTHING = 1.0
+INPUT_SETTINGS = ("inputs", "transition_inputs", "observation_inputs")  # where a node holds an `InputChoice`
 
 
 class Slot(NamedTuple):
@@ -60,6 +61,11 @@ class Node(NamedTuple):
         """Whether this or any part has the setting, and it is true."""
         return any(node.settings.get(setting) for node in self.walk())
 
+    def input_choices(self) -> tuple[InputChoice, ...]:
+        """The distinct choices of inputs that this and its parts make."""
+        chosen = (node.settings.get(name) for node in self.walk() for name in INPUT_SETTINGS)
+        return tuple(dict.fromkeys(filter(None, chosen)))
+
 
 @dataclass(eq=False, repr=False)
 class Parameters:
@@ -73,6 +79,8 @@ class Parameters:
     columns: Columns | None = None
     least_variances: Any = None  # (features,): what the data being fitted can show, as when it is rounded
     conflict: str | None = None  # a tie that EM cannot honour
+    input_choices: tuple[InputChoice, ...] = ()  # the root's
+    input_names: InputNames | None = None  # the columns of inputs that the first fit saw
     _derived: dict[Any, Any] = field(default_factory=dict)
     _prototypes: dict[Any, Any] = field(default_factory=dict)  # shared by records that differ only in values
 

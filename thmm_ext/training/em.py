@@ -13,7 +13,8 @@ import torch
 from thmm_ext._progress import QUIET_SECONDS, Step
 from thmm_ext.emissions import stock
 from thmm_ext.inference.batch import Batch, Float64Array
-from thmm_ext.inference.columns import SymbolColumn, refuse_symbols, symbol_columns
+from thmm_ext.inference.columns import InputNames, SymbolColumn, refuse_symbols, symbol_columns
+from thmm_ext.inference.inputs import conformed
 from thmm_ext.inference.statistics import Statistics, total
 from thmm_ext.inference.threads import in_parallel, stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
@@ -29,6 +30,13 @@ REMEMBERED = 4  # ratios of gains, of which the slowest counts
 
 class Trainable(Parameters):
     """The record of a whole model, with that model's mathematics. No method changes it."""
+
+    def checked(self, batch: Batch) -> Batch:
+        """The batch, with as many features as the model and with its inputs as the model takes them."""
+        batch = as_batch(batch, self.n_features)
+        if self.input_choices or batch.inputs is not None:
+            return conformed(batch, self.input_choices, self.input_names)
+        return batch
 
     def score(self, batch: Batch) -> Float64Array:
         """Each sequence's log-likelihood."""
@@ -116,7 +124,13 @@ class Trainable(Parameters):
         if not self.ready:
             new, rng.bit_generator.state = source.on_sample(partial(self._start_from, rng), frames)
             return new
-        return (self if columns == self.columns else self.replace(columns=columns)).completed()
+        new = self if columns == self.columns else self.replace(columns=columns)
+        if self.input_choices and self.input_names is None:
+            new = new.replace(input_names=next(iter(source.map(self._names_of_inputs))))
+        return new.completed()
+
+    def _names_of_inputs(self, batch: Batch) -> InputNames:
+        return self.checked(batch).input_names
 
     def check_symbols(self, feature: int, column: SymbolColumn) -> None:
         """Raise an error unless this feature can be such symbols."""
@@ -124,19 +138,21 @@ class Trainable(Parameters):
 
     def _start_from(self, rng: np.random.Generator, sample: Batch) -> tuple[Self, Any]:
         """With the generator's state, since this may run in another process."""
-        sample = unweighted(as_batch(sample, self.n_features), keep_all=self.root.has("bounded"))
-        new = self.replace(n_features=sample.n_features, columns=sample.columns).start(sample, rng)
-        return new, rng.bit_generator.state
+        sample = unweighted(self.checked(sample), keep_all=self.root.has("bounded"))
+        new = self.replace(
+            n_features=sample.n_features, columns=sample.columns, input_names=sample.input_names or None
+        )
+        return new.start(sample, rng), rng.bit_generator.state
 
     def scored(self, batch: Batch, *options: Any) -> tuple[Float64Array, Statistics]:
         """`expect`, with "log_likelihood" and "frames" among the sums."""
-        scores, statistics = self.expect(as_batch(batch, self.n_features), *options)
+        scores, statistics = self.expect(self.checked(batch), *options)
         statistics["log_likelihood"] = _weighted_sum(scores, batch)
         statistics["frames"] = batch.weighted_frames
         return scores, statistics
 
     def weighted_score(self, batch: Batch) -> float:
-        return _weighted_sum(self.score(batch), batch)
+        return _weighted_sum(self.score(self.checked(batch)), batch)
 
     def differentiated(self, source: Source, slots: list[int]) -> tuple[float, dict[int, Float64Array]]:
         """The log-likelihood of all the data, and its exact gradient by the value of each of these slots."""
@@ -148,7 +164,7 @@ class Trainable(Parameters):
     def _differentiated(self, slots: list[int], batch: Batch) -> Statistics:
         tensors: list[Any] = [None if value is None else torch.tensor(value) for value in self.values]
         wanted = [tensors[slot].requires_grad_() for slot in slots]
-        scores = self.tracked(tensors, batch, batch).cpu()
+        scores = self.tracked(tensors, batch := self.checked(batch), batch).cpu()
         sums = Statistics(log_likelihood=_weighted_sum(scores.numpy(force=True), batch))
         if wanted:
             weights = torch.ones_like(scores) if batch.weights is None else torch.tensor(batch.weights)

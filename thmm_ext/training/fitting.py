@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thmm_ext.inference.batch import FLOAT64, Batch
-from thmm_ext.inference.validation import as_batch
 from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.training.convergence import History
 from thmm_ext.training.effort import AUTO, PRECISE, Effort
@@ -90,7 +89,7 @@ def _in_float64(batch: Batch) -> Batch:
 
 
 def _prepared(record: Record, sample: Batch) -> Batch:
-    return _in_float64(unweighted(as_batch(sample, record.n_features), keep_all=record.root.has("bounded")))
+    return _in_float64(unweighted(record.checked(sample), keep_all=record.root.has("bounded")))
 
 
 def _searched(

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from thmm_ext.inference import tables
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray, join
 from thmm_ext.inference.columns import Columns, merged, symbol_columns
+from thmm_ext.inference.inputs import with_inputs
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch
 
@@ -211,19 +212,20 @@ def _is_weighted(item: Any) -> bool:
     return isinstance(item, list | tuple) and len(item) == 2 and _is_batch(item[0]) and not _is_batch(item[1])
 
 
-def sequences_or_source(X: Any, sample_weight: Any = None, priors: Any = None, columns: Any = None) -> Any:
+def sequences_or_source(
+    X: Any, sample_weight: Any = None, priors: Any = None, columns: Any = None, inputs: Any = None
+) -> Any:
     """A `Source` if `X` holds batches, and otherwise its sequences. Nothing is lost from an iterator."""
     if (
-        type(X).__module__.startswith("dask.") and priors is None
+        type(X).__module__.startswith("dask.") and priors is inputs is None
     ):  # by name: it is an extra, and a higher layer
         return import_module("thmm_ext.interop.dask").OnWorkers(X, sample_weight, columns)
     if isinstance(X, list | tuple):
         if not (len(X) and _is_batch(X[0])):
             return X
-        X = Batches(
-            X if sample_weight is priors is None else _with_extras(X, sample_weight, priors, columns), columns
-        )
-        sample_weight = priors = None
+        plain = sample_weight is priors is inputs is None
+        X = Batches(X if plain else _with_extras(X, sample_weight, priors, inputs, columns), columns)
+        sample_weight = priors = inputs = None
     elif hasattr(X, "__iter__") and not (
         hasattr(X, "ndim") or hasattr(X, "columns") or isinstance(X, str | bytes | dict)
     ):
@@ -236,19 +238,21 @@ def sequences_or_source(X: Any, sample_weight: Any = None, priors: Any = None, c
             "sample_weight and priors go with sequences in memory, or with a list of batches. To weight another "
             "source, give each batch as a pair (X, sample_weight)."
         )
+    if isinstance(X, Source) and inputs is not None:
+        raise ValueError("inputs goes with sequences in memory, or with a list of batches.")
     return X
 
 
-def _with_extras(batches: Any, sample_weight: Any, priors: Any, columns: Any) -> list[Batch]:
-    """As in pomegranate, a list of batches takes a list with the weights of each, and one with their priors."""
-    extras = [[None] * len(batches) if given is None else given for given in (sample_weight, priors)]
+def _with_extras(batches: Any, sample_weight: Any, priors: Any, inputs: Any, columns: Any) -> list[Batch]:
+    """As in pomegranate, a list of batches takes a list with the weights of each, and likewise priors and inputs."""
+    extras = [[None] * len(batches) if given is None else given for given in (sample_weight, priors, inputs)]
     if not all(isinstance(given, list | tuple) and len(given) == len(batches) for given in extras):
         raise ValueError(
-            f"X is a list of {len(batches)} batches, so sample_weight and priors must be such lists too."
+            f"X is a list of {len(batches)} batches, so sample_weight, priors and inputs must be such lists too."
         )
     packed: list[Batch] = []
     for X, *own in zip(batches, *extras, strict=True):
-        packed.append(as_batch(X, None, own[0], own[1], columns, sum(map(len, packed))))
+        packed.append(with_inputs(as_batch(X, None, own[0], own[1], columns, sum(map(len, packed))), own[2]))
     return packed
 
 
@@ -258,10 +262,13 @@ def as_source(
     sample_weight: Any = None,
     priors: Any = None,
     columns: Columns | None = None,
+    inputs: Any = None,
 ) -> Source:
     """Sequences, or a re-iterable of batches of them, as a source."""
-    X = sequences_or_source(X, sample_weight, priors, columns)
+    X = sequences_or_source(X, sample_weight, priors, columns, inputs)
     if type(X) is InMemory and columns is not None:  # it may have been read for another model
         X = copy.copy(X)
         X.batch = as_batch(X.batch, columns=columns)
-    return X if isinstance(X, Source) else InMemory(as_batch(X, n_features, sample_weight, priors, columns))
+    if isinstance(X, Source):
+        return X
+    return InMemory(with_inputs(as_batch(X, n_features, sample_weight, priors, columns), inputs))

@@ -12,6 +12,7 @@ from thmm_ext.emissions import stock
 from thmm_ext.emissions.families.symbols.chain import TemporalCategorical
 from thmm_ext.inference import arguments, autograd
 from thmm_ext.inference.batch import Batch, Float64Array, PerFrame
+from thmm_ext.inference.inputs import conformed, with_inputs
 from thmm_ext.inference.validation import as_batch, as_log_densities
 from thmm_ext.models.gmm import TemporalGMM, gaussians
 from thmm_ext.models.hmm import dense
@@ -222,56 +223,81 @@ class TemporalHMM(MarkovModel, DenseHMM):
 
     # DenseHMM's methods that take `emissions`
 
-    def _network(self, X: Any, emissions: Any, priors: Any) -> tuple[Network, Batch, Float64Array | None]:
+    def _network(
+        self, X: Any, emissions: Any, priors: Any, inputs: Any
+    ) -> tuple[Network, Batch, Float64Array | None]:
         if emissions is None:
-            return *self._decoding(X, priors), None
-        batch = as_batch(as_log_densities(emissions, self.k), priors=priors)
-        return self._completed(self._current()).parameters.network("given"), batch, batch.frames
+            return *self._decoding(X, priors, inputs), None
+        batch = with_inputs(as_batch(as_log_densities(emissions, self.k), priors=priors), inputs)
+        parameters = self._completed(self._current()).parameters
+        if inputs is not None or parameters.root.has("transition_inputs"):
+            batch = conformed(batch, parameters.input_choices, parameters.input_names)
+        return parameters.network("given"), batch, batch.frames
 
-    def log_probability(self, X: Any = None, priors: Any = None, *, emissions: Any = None) -> torch.Tensor:
+    def log_probability(
+        self, X: Any = None, priors: Any = None, *, emissions: Any = None, inputs: Any = None
+    ) -> torch.Tensor:
         if emissions is None and X is not None:
-            return super().log_probability(X, priors)
-        network, batch, _ = self._network(X, emissions, priors)
+            return super().log_probability(X, priors, inputs=inputs)
+        network, batch, _ = self._network(X, emissions, priors, inputs)
         scores = tracked_scores(
             network, self._current().tensors(), autograd.tracked_frames(emissions, batch), batch
         )
         return scores if scores.requires_grad else scores.detach()
 
     def viterbi(  # type: ignore[override]
-        self, X: Any = None, emissions: Any = None, priors: Any = None, *, components: bool = False
+        self,
+        X: Any = None,
+        emissions: Any = None,
+        priors: Any = None,
+        *,
+        inputs: Any = None,
+        components: bool = False,
     ) -> PerFrame:
         if emissions is None:
-            return super().viterbi(X, priors, components=components)
-        network, batch, given = self._network(X, emissions, priors)
+            return super().viterbi(X, priors, inputs=inputs, components=components)
+        network, batch, given = self._network(X, emissions, priors, inputs)
         return batch.unpack(estimators.best_paths(network, batch, given).substates)
 
-    def forward(self, X: Any = None, emissions: Any = None, priors: Any = None) -> PerFrame:
+    def forward(
+        self, X: Any = None, emissions: Any = None, priors: Any = None, *, inputs: Any = None
+    ) -> PerFrame:
         """log P(the frames up to t, state j at t)."""
-        network, batch, given = self._network(X, emissions, priors)
+        network, batch, given = self._network(X, emissions, priors, inputs)
         return batch.unpack(dense.forward(network, batch, given))
 
-    def backward(self, X: Any = None, emissions: Any = None, priors: Any = None) -> PerFrame:
+    def backward(
+        self, X: Any = None, emissions: Any = None, priors: Any = None, *, inputs: Any = None
+    ) -> PerFrame:
         """log P(the frames after t, and the end | state j at t, the frames up to t)."""
-        return dense.backward(*self._network(X, emissions, priors))
+        return dense.backward(*self._network(X, emissions, priors, inputs))
 
-    def forward_backward(self, X: Any = None, emissions: Any = None, priors: Any = None) -> tuple[Any, ...]:
+    def forward_backward(
+        self, X: Any = None, emissions: Any = None, priors: Any = None, *, inputs: Any = None
+    ) -> tuple[Any, ...]:
         """For each sequence: expected transitions (N, N), log posteriors (T, N), the posteriors of its first and
         last frames (N,), and its log-likelihood."""
-        return dense.forward_backward(*self._network(X, emissions, priors))
+        return dense.forward_backward(*self._network(X, emissions, priors, inputs))
 
     def summarize(  # type: ignore[override]
-        self, X: Any, sample_weight: Any = None, emissions: Any = None, priors: Any = None
+        self,
+        X: Any,
+        sample_weight: Any = None,
+        emissions: Any = None,
+        priors: Any = None,
+        *,
+        inputs: Any = None,
     ) -> torch.Tensor:
         if emissions is None:
-            return super().summarize(X, sample_weight, priors)
-        (parameters, batch), given = self._inputs(X, priors), as_log_densities(emissions, self.k)
+            return super().summarize(X, sample_weight, priors, inputs=inputs)
+        (parameters, batch), given = self._checked(X, priors, inputs), as_log_densities(emissions, self.k)
         if len(parameters.network().states) != self.k:
             raise ValueError(
                 "emissions has a column a state, which cannot train chains of components inside them."
             )
         if not np.array_equal(given.offsets, batch.offsets):
             raise ValueError("emissions must have a row for each frame of X.")
-        return self._summarize(batch, sample_weight, None, False, given.frames)
+        return self._summarize(batch, sample_weight, None, None, False, given.frames)
 
     # Sampling
 

@@ -9,6 +9,7 @@ import torch
 
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import PerFrame
+from thmm_ext.inference.inputs import with_inputs
 from thmm_ext.inference.kalman import innovations, passes
 from thmm_ext.inference.kalman.passes import Moments
 from thmm_ext.inference.kalman.system import (
@@ -149,7 +150,7 @@ class LinearDynamicModel(SequenceModel):
         -------
         A `Forecast`, with `means` (sequences, steps, d), `covariances` and `quantiles(levels)`.
         """
-        parameters, batch = self._inputs(X)
+        parameters, batch = self._checked(X)
         means, covariances = passes.forecast(parameters.system, batch, arguments.count("steps", steps))
         deviations = np.sqrt(np.einsum("...ii->...i", covariances))
         return Forecast.after(batch, means, covariances, partial(normal_quantiles, means.copy(), deviations))
@@ -168,7 +169,7 @@ class LinearDynamicModel(SequenceModel):
         -------
         The shape of `X`, in float64, with NaN where a value is missing or goes to determine a diffuse state.
         """
-        parameters, batch = self._inputs(X)
+        parameters, batch = self._checked(X)
         return batch.unpack(innovations.standardized(parameters.system, batch), FEATURE)
 
     def stream(self) -> KalmanStream:
@@ -183,13 +184,16 @@ class LinearDynamicModel(SequenceModel):
 
     def sample_paths(self, X: Any, n: int = 1, random_state: Any = None) -> PerFrame:
         """For each sequence, `n` draws of its states from their posterior, as (n, T, n_states)."""
-        (parameters, batch), n = self._inputs(X), arguments.count("n", n)
+        (parameters, batch), n = self._checked(X), arguments.count("n", n)
         return batch.unpack_draws(
             passes.sample_paths(parameters.system, batch, n, self._generator(random_state))
         )
 
-    def summarize(self, X: Any, sample_weight: Any = None, priors: Any = None) -> torch.Tensor:
-        scores = super().summarize(batch := as_batch(X, self.d, sample_weight, priors, self.columns))
+    def summarize(
+        self, X: Any, sample_weight: Any = None, priors: Any = None, *, inputs: Any = None
+    ) -> torch.Tensor:
+        batch = with_inputs(as_batch(X, self.d, sample_weight, priors, self.columns), inputs)
+        scores = super().summarize(batch)
         if self.variance_floors is None and batch.weighted_frames > 0:
             self._write(reader := self._read(), reader.parameters.floored(InMemory(batch)))
         return scores
@@ -240,7 +244,7 @@ class LinearDynamicModel(SequenceModel):
         LinearParameters.read(self, reader, settings)
 
     def _estimate(self, X: Any, smooth: bool, with_covariances: bool) -> Moments:
-        parameters, batch = self._inputs(X)
+        parameters, batch = self._checked(X)
         _, means, covariances = passes.estimate(parameters.system, batch, smooth, with_covariances)
         return Moments(
             batch.unpack(means), None if covariances is None else batch.unpack(covariances, "state", "state")

@@ -218,20 +218,22 @@ class MarkovModel(SequenceModel):
 
     # Inference
 
-    def _decoding(self, X: Any, priors: Any, components: bool = False) -> tuple[Network, Batch]:
-        parameters, batch = self._inputs(X, priors)
+    def _decoding(self, X: Any, priors: Any, inputs: Any, components: bool = False) -> tuple[Network, Batch]:
+        parameters, batch = self._checked(X, priors, inputs)
         return parameters.decoding(batch.priors is not None, components), batch
 
-    def best_path_log_probability(self, X: Any, priors: Any = None) -> torch.Tensor:
+    def best_path_log_probability(self, X: Any, priors: Any = None, *, inputs: Any = None) -> torch.Tensor:
         """The log-likelihood of each sequence along its best path alone."""
-        network, batch = self._decoding(X, priors)
+        network, batch = self._decoding(X, priors, inputs)
         densities = estimators.path_densities(network, batch)
         return batch.tensor(recursions.score(network.chain, densities, batch.offsets, best=True))
 
-    def predict_proba(self, X: Any, priors: Any = None, *, components: bool = False) -> PerFrame:
+    def predict_proba(
+        self, X: Any, priors: Any = None, *, inputs: Any = None, components: bool = False
+    ) -> PerFrame:
         """Each frame's posterior over the states, (T, N), or with `components` over their components too,
         (T, N, K), where a state with fewer than K has zeros."""
-        network, batch = self._decoding(X, priors, components)
+        network, batch = self._decoding(X, priors, inputs, components)
         if not components:
             return batch.unpack(_posterior(network, batch, network.by_state))
         occupancy = _posterior(network, batch, np.asarray)
@@ -240,32 +242,32 @@ class MarkovModel(SequenceModel):
         joint[:, network.states, places] = occupancy
         return batch.unpack(joint, "state", "component")
 
-    def predict_log_proba(self, X: Any, priors: Any = None) -> PerFrame:
+    def predict_log_proba(self, X: Any, priors: Any = None, *, inputs: Any = None) -> PerFrame:
         """The logs of `predict_proba`, in float64."""
-        network, batch = self._decoding(X, priors)
+        network, batch = self._decoding(X, priors, inputs)
         return batch.unpack(_posterior(network, batch, lambda rows: log(network.by_state(rows)), FLOAT64))
 
-    def predict(self, X: Any, priors: Any = None) -> PerFrame:
+    def predict(self, X: Any, priors: Any = None, *, inputs: Any = None) -> PerFrame:
         """Each frame's most probable state. These need not form a possible path: see `viterbi`."""
-        network, batch = self._decoding(X, priors)
+        network, batch = self._decoding(X, priors, inputs)
         return batch.unpack(_posterior(network, batch, lambda rows: network.by_state(rows).argmax(axis=1)))
 
-    def filter(self, X: Any, priors: Any = None) -> PerFrame:
+    def filter(self, X: Any, priors: Any = None, *, inputs: Any = None) -> PerFrame:
         """Each frame's state probabilities given the frames up to it. Later frames and `ends` have no part in them.
 
         Parameters
         ----------
-        X : the sequences.
+        X, inputs : the sequences, and their covariates.
         priors : in the form of `X`, each frame's prior over the states.
 
         Returns
         -------
         (T, N) for each sequence, in float64.
         """
-        network, batch = self._decoding(X, priors)
+        network, batch = self._decoding(X, priors, inputs)
         return batch.unpack(checking.filtered(network, batch))
 
-    def residuals(self, X: Any, random_state: Any = None) -> PerFrame:
+    def residuals(self, X: Any, random_state: Any = None, *, inputs: Any = None) -> PerFrame:
         """One-step forecast pseudo-residuals, which under the model are independent and standard normal.
 
         Each is the normal quantile of a value's place in its distribution, given the earlier frames and the
@@ -273,14 +275,14 @@ class MarkovModel(SequenceModel):
 
         Parameters
         ----------
-        X : the sequences.
+        X, inputs : the sequences, and their covariates.
         random_state : the seed that places a discrete value within its step; by default the model's.
 
         Returns
         -------
         The shape of `X`, in float64, with NaN where a value is missing.
         """
-        network, batch = self._decoding(X, None)
+        network, batch = self._decoding(X, None, inputs)
         return batch.unpack(checking.residuals(network, batch, self._generator(random_state)), FEATURE)
 
     def stationary_distribution(self) -> torch.Tensor:
@@ -302,16 +304,20 @@ class MarkovModel(SequenceModel):
             self.device
         )
 
-    def viterbi(self, X: Any, priors: Any = None, *, components: bool = False) -> PerFrame:
+    def viterbi(
+        self, X: Any, priors: Any = None, *, inputs: Any = None, components: bool = False
+    ) -> PerFrame:
         """The states on the best joint path over states and components with memory, (T,). With `components`,
         the best path over all components, as (T, 2) pairs of a state and its component."""
-        network, batch = self._decoding(X, priors, components)
+        network, batch = self._decoding(X, priors, inputs, components)
         path = _named(network, estimators.best_paths(network, batch).substates, components)
         return batch.unpack(path, (None, ["state", "component"]))
 
-    def sample_paths(self, X: Any, n: int = 1, random_state: Any = None, priors: Any = None) -> PerFrame:
+    def sample_paths(
+        self, X: Any, n: int = 1, random_state: Any = None, priors: Any = None, *, inputs: Any = None
+    ) -> PerFrame:
         """State paths drawn from each sequence's posterior: (n, T) for each sequence."""
-        network, batch = self._decoding(X, priors)
+        network, batch = self._decoding(X, priors, inputs)
         densities = network.densities(batch, FLOAT64)
         draws, rng = arguments.count("n", n), self._generator(random_state)
         scores, substates = recursions.sample_paths(network.chain, densities, batch.offsets, draws, rng)
@@ -332,7 +338,7 @@ class MarkovModel(SequenceModel):
         A `Forecast`, with `means` (sequences, steps, d), `covariances`, `states` and `quantiles(levels)`.
         """
         sizes = arguments.count("steps", steps), arguments.count("draws", draws, 2)
-        return forecast(*self._inputs(X), *sizes, self._generator(random_state))
+        return forecast(*self._checked(X), *sizes, self._generator(random_state))
 
     def stream(self) -> Stream:
         """An object that scores and filters one sequence as its frames arrive."""

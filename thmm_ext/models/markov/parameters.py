@@ -187,7 +187,7 @@ class MarkovParameters(Trainable):
 
     def tracked(self, tensors: list[torch.Tensor], X: Any, batch: Batch) -> torch.Tensor:
         network = self.network(self._variant(batch.priors is not None))
-        window = Window.of(autograd.tracked_frames(X, batch), batch.positions(), self.order)
+        window = Window.of(autograd.tracked_frames(X, batch), batch, self.order)
         return tracked_scores(network, tensors, network.emissions.tracked(tensors, window), batch)
 
     def expect(self, batch: Batch, exact: bool = False, given: Any = None) -> tuple[Float64Array, Statistics]:

@@ -1,0 +1,80 @@
+"""`inputs=` in every form of X, and the choice among its columns."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import thmm_ext as te
+from thmm_ext.inference.batch import join
+from thmm_ext.inference.inputs import conformed, with_inputs
+from thmm_ext.inference.validation import as_batch
+
+U = np.arange(12.0).reshape(6, 2)
+TABLE = pd.DataFrame({"id": list("babaab"), "y": np.arange(6.0), "u": U[:, 0], "v": U[:, 1]}, range(10, 16))
+GROUPED = U[[1, 3, 4, 0, 2, 5]]
+GROUPS = [part for _, part in TABLE.groupby("id")]
+
+
+@pytest.mark.parametrize(
+    ("X", "inputs", "expected"),
+    [
+        (np.zeros(6), U, U),
+        (np.zeros(6), U.tolist(), U),
+        (np.zeros(6), [U], U),
+        (np.zeros(6), U[:, 0].tolist(), U[:, :1]),
+        (np.zeros((2, 3, 1)), torch.tensor(U).reshape(2, 3, 2), U),
+        ([np.zeros((2, 1)), np.zeros((4, 1))], [U[:2, 0], U[2:, 0]], U[:, :1]),
+        (TABLE.y, TABLE[["u", "v"]][::-1], U),
+        (TABLE.y[2:], TABLE.u, U[2:, :1]),
+        (TABLE.groupby("id").y, TABLE[["u", "v"]][::-1], GROUPED),
+        (TABLE.groupby("id").y, TABLE.groupby("id")[["u", "v"]], GROUPED),
+        (TABLE.groupby("id").y, U, GROUPED),
+        ([part.y for part in GROUPS], TABLE.groupby("id")[["u", "v"]], GROUPED),
+        (TABLE.groupby("id").y, [GROUPS[0][["u", "v"]], GROUPS[1][["v", "u"]]], GROUPED),
+    ],
+)
+def test_each_frame_gets_its_own_row(X, inputs, expected):
+    assert_array_equal(with_inputs(as_batch(X), inputs).inputs, expected)
+
+
+def test_inputs_follow_their_sequences():
+    batch = with_inputs(as_batch(TABLE.groupby("id").y), TABLE)
+    swapped = join([batch.take(np.array([1])), batch.take(np.array([0]), 2)])
+    assert_array_equal(swapped.chosen(("v", 2)), U[[0, 2, 5, 1, 3], ::-1])
+
+
+def test_columns_go_by_the_names_seen_at_fit():
+    batch = with_inputs(as_batch(TABLE.y), TABLE[["v", "id", "u"]].assign(unused=np.nan))
+    assert_array_equal(conformed(batch, (True,), ("u", "v")).chosen(True), U)
+    assert_array_equal(conformed(batch, ((2,),), ("u", "gone", "v")).chosen((2,)), U[:, 1:])
+    unnamed = with_inputs(as_batch(TABLE.y), U)
+    assert_array_equal(conformed(unnamed, (("v",),), ("u", "v")).chosen(("v",)), U[:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (None, "has no inputs, but this model uses column 'u'"),
+        (TABLE[1:], "lacks 10"),
+        (U[1:], "X has 6 rows, but inputs has 5"),
+        ([U[:3], U[:2]], r"sequence 1 \(group 'b'\) has 3 frames, but inputs for 2"),
+        ([U], "X has 2 sequences, but inputs has 1"),
+        (U[:, :1], "has 1 columns of inputs, but the model was fitted with 2"),
+        (TABLE[["y", "v"]], "no column 'u'"),
+        (TABLE.replace(4.0, np.nan), r"sequence 1 \(group 'b'\), frame 1: the input column 'u' is NaN"),
+        (TABLE.replace(8.0, np.inf), r"sequence 0 \(group 'a'\), frame 2: the input column 'u' is inf"),
+        (TABLE.assign(u="text"), "column 'u' is NaN, or not a number"),
+    ],
+)
+def test_bad_inputs_are_named(inputs, message):
+    with pytest.raises(ValueError, match=message):
+        conformed(with_inputs(as_batch(TABLE.groupby("id").y), inputs), (("u",),), ("u", "v"))
+
+
+@pytest.mark.parametrize("method", ["fit", "log_probability", "predict", "summarize", "bic", "viterbi"])
+def test_a_model_that_uses_no_inputs_refuses_them(method):
+    model = te.TemporalHMM.gaussian(1, max_iter=1, tol=None).fit(TABLE.y)
+    with pytest.raises(ValueError, match="this model uses none"):
+        getattr(model, method)(TABLE.y, inputs=U)

@@ -1,0 +1,170 @@
+"""Covariates: reading `inputs=` beside checked sequences, and matching its columns to those that a model uses."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.inference import tables
+from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.columns import InputChoice, InputNames, by_name, input_indices, numbered
+from thmm_ext.inference.layout import Layout
+from thmm_ext.inference.validation import LARGEST, as_numbers, is_flat
+
+
+def with_inputs(batch: Batch, inputs: Any) -> Batch:
+    """The batch with `inputs`, which has the form of its sequences. Whatever is not a number becomes NaN."""
+    if inputs is None:
+        return batch
+    values, names = _packed(inputs, batch)
+    if not names:
+        raise ValueError("inputs has no columns.")
+    values = np.ascontiguousarray(values, np.float64)
+    gaps = not (values.min() >= -LARGEST and values.max() <= LARGEST)
+    unusable = np.flatnonzero(~(np.abs(values) <= LARGEST).all(axis=0)).tolist() if gaps else []
+    return replace(batch, inputs=values, input_names=names, input_gaps=frozenset(names[i] for i in unusable))
+
+
+def conformed(batch: Batch, choices: tuple[InputChoice, ...], names: InputNames | None) -> Batch:
+    """The batch for a model whose parts make these choices, and which saw the columns `names` at fit, if any.
+
+    The inputs then have those columns in that order, and every column that is chosen is finite.
+    """
+    if not choices:
+        if batch.inputs is not None:
+            raise ValueError(
+                "inputs was given, but this model uses none. Leave it out, or give the model a Regression or "
+                "transition_inputs."
+            )
+        return batch
+    if batch.inputs is None:
+        raise ValueError(
+            f"{batch.name(0)} has no inputs, but this model uses {_listed(choices, names)}. Pass inputs=, with a "
+            "row for each frame."
+        )
+    if names is not None and batch.input_names != names:
+        batch = _in_order(batch, choices, names)
+    for choice in choices:
+        columns = input_indices(choice, batch.input_names, batch.name)
+        if batch.input_gaps:
+            require_finite(batch, [i for i in columns if batch.input_names[i] in batch.input_gaps])
+    return batch
+
+
+def require_finite(batch: Batch, columns: list[int]) -> None:
+    """Raise an error that names the first value in these columns of the inputs that is not a finite number."""
+    assert batch.inputs is not None
+    if len(wrong := np.argwhere(~(np.abs(batch.inputs[:, columns]) <= LARGEST))):
+        frame, column = wrong[0, 0], columns[wrong[0, 1]]
+        value = batch.inputs[frame, column]
+        cause = (
+            "is NaN, or not a number. Fill it in or leave the frame out; code text or categories with "
+            "pandas.get_dummies"
+            if np.isnan(value)
+            else f"is {value}. Inputs must be finite, and at most {LARGEST:g} in size"
+        )
+        raise ValueError(f"{batch.place(frame)}: the input {_called(batch.input_names[column])} {cause}.")
+
+
+def _called(name: str) -> str:
+    return f"column {name if name.isdigit() else repr(name)}"
+
+
+def _listed(choices: tuple[InputChoice, ...], names: InputNames | None) -> str:
+    if names is None and True in choices:
+        return "all their columns"
+    chosen = (one for choice in choices for one in (names or () if choice is True else choice))
+    return ", ".join(dict.fromkeys(_called(str(one)) for one in chosen))
+
+
+def _in_order(batch: Batch, choices: tuple[InputChoice, ...], names: InputNames) -> Batch:
+    """Columns go by their names, or by their positions where either side has no names."""
+    assert batch.inputs is not None
+    own = batch.input_names
+    if True not in choices:  # a part that was added since the fit may name other columns
+        asked = (one for choice in choices if choice is not True for one in choice if isinstance(one, str))
+        names = tuple(dict.fromkeys([*names, *asked]))
+    if own == numbered(len(own)) or (names == numbered(len(names)) and not set(names) <= set(own)):
+        if len(own) != len(names):
+            raise ValueError(
+                f"{batch.name(0)} has {len(own)} columns of inputs, but the model was fitted with {len(names)}: "
+                f"{list(names)}."
+            )
+        gaps = frozenset(new for old, new in zip(own, names, strict=True) if old in batch.input_gaps)
+        return replace(batch, input_names=names, input_gaps=gaps)
+    for choice in choices:
+        input_indices(tuple(names[i] for i in input_indices(choice, names, batch.name)), own, batch.name)
+    gaps = batch.input_gaps.union(set(names) - set(own))
+    return replace(batch, inputs=by_name(batch.inputs, own, names), input_names=names, input_gaps=gaps)
+
+
+def _packed(inputs: Any, batch: Batch) -> tuple[Float64Array, InputNames]:
+    layout = batch.layout or Layout()
+    if tables.is_groupby(inputs):
+        inputs = inputs.shift(0) if layout.rows is not None else tables.split_groups(inputs)
+    if layout.rows is not None and (tables.is_table(inputs) or getattr(inputs, "ndim", None) in (1, 2)):
+        values, names = _read(inputs, layout.indexes[0], "X")
+        if len(values) != len(layout.indexes[0]):
+            raise ValueError(f"X has {len(layout.indexes[0])} rows, but inputs has {len(values)}.")
+        return values[layout.rows], names
+    if getattr(inputs, "ndim", None) == 3 and len(inputs) == len(batch):
+        array = as_numbers(inputs, "inputs")
+        _check_lengths(np.full(len(array), array.shape[1]), batch)
+        return array.reshape(len(batch.frames), array.shape[2]), numbered(array.shape[2])
+    parts = _sequences(inputs, batch)
+    read = [_read(part, layout.index_of(i, batch.offsets), batch.name(i)) for i, part in enumerate(parts)]
+    _check_lengths(np.array([len(values) for values, _ in read]), batch)
+    names = read[0][1]
+    for i, (_, own) in enumerate(read):
+        if own != names and (own == numbered(len(own)) or names == numbered(len(names))):
+            raise ValueError(
+                f"{batch.name(i)} has the inputs {list(own)}, but {batch.name(0)} has {list(names)}."
+            )
+    return np.concatenate([by_name(values, own, names) for values, own in read]), names
+
+
+def _sequences(inputs: Any, batch: Batch) -> list[Any]:
+    """The inputs of each sequence. Those of a single one need no list around them."""
+    if isinstance(inputs, str | bytes | dict) or not hasattr(inputs, "__iter__"):
+        raise ValueError(f"inputs must have the form of X, not be a {type(inputs).__name__}.")
+    if _is_table(inputs) or (getattr(inputs, "ndim", None) in (1, 2) and inputs.dtype != object):
+        parts = [inputs]
+    else:
+        parts = list(inputs)
+        rows = len(batch) == 1 and len(parts) == len(batch.frames) and not _is_table(parts[0])
+        if is_flat(parts) or (rows and np.ndim(parts[0]) == 1):
+            parts = [parts]
+    if len(parts) != len(batch):
+        raise ValueError(
+            f"X has {len(batch)} sequences, but inputs has {len(parts)}. Give it the form of X: a list with a "
+            "(frames, columns) array or a table for each sequence, or one (sequences, frames, columns) array."
+        )
+    return parts
+
+
+def _is_table(value: Any) -> bool:
+    return tables.is_table(value) or hasattr(value, "columns")
+
+
+def _read(part: Any, index: Any, owner: str) -> tuple[Float64Array, InputNames]:
+    """One sequence's inputs. pandas' rows are matched to those of `index`, if X has one."""
+    if tables.is_table(part):
+        values, names = tables.inputs_by_row(part, index, owner)
+    else:
+        values = as_numbers(part, f"The input of {owner}")
+        if values.ndim not in (1, 2):
+            raise ValueError(
+                f"The inputs of {owner} have shape {values.shape}, but must be (frames, columns)."
+            )
+        values = values[:, None] if values.ndim == 1 else values
+        names = tuple(map(str, getattr(part, "columns", range(values.shape[1]))))
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"The inputs of {owner} have the {_called(twice)} twice.")
+    return values, names
+
+
+def _check_lengths(lengths: np.ndarray, batch: Batch) -> None:
+    if len(wrong := np.flatnonzero(lengths != batch.lengths)):
+        i = wrong[0]
+        raise ValueError(f"{batch.name(i)} has {batch.lengths[i]} frames, but inputs for {lengths[i]}.")
