@@ -14,8 +14,12 @@ if TYPE_CHECKING:
     from thmm_ext.classify.segment.decoder import Decoder as Decoder
     from thmm_ext.classify.sequence.classifier import SequenceClassifier as SequenceClassifier
     from thmm_ext.emissions.conditional import ConditionalEmission as ConditionalEmission
+    from thmm_ext.emissions.families.beta import Beta as Beta
+    from thmm_ext.emissions.families.multinomial import Multinomial as Multinomial
+    from thmm_ext.emissions.families.negative_binomial import NegativeBinomial as NegativeBinomial
     from thmm_ext.emissions.families.normal.autoregressive import AutoregressiveNormal as AutoregressiveNormal
     from thmm_ext.emissions.families.symbols.chain import TemporalCategorical as TemporalCategorical
+    from thmm_ext.emissions.families.von_mises import VonMises as VonMises
     from thmm_ext.emissions.neural import NeuralNormal as NeuralNormal
     from thmm_ext.interop.pgmpy import to_pgmpy as to_pgmpy
     from thmm_ext.interop.rows import AsRows as AsRows
@@ -34,11 +38,14 @@ if TYPE_CHECKING:
 # Importing pomegranate takes seconds, which `thmm --help` must not, so each name is loaded when first used.
 _HOMES = {
     "AutoregressiveNormal": "emissions.families.normal.autoregressive",
+    "Beta": "emissions.families.beta",
     "CombinedClassifier": "classify.ensemble.classifier",
     "ConditionalEmission": "emissions.conditional",
     "Decoder": "classify.segment.decoder",
     "InContext": "classify.segment.context",
     "LinearDynamicModel": "models.ldm.model",
+    "Multinomial": "emissions.families.multinomial",
+    "NegativeBinomial": "emissions.families.negative_binomial",
     "NeuralClassifier": "classify.networks",
     "NeuralNormal": "emissions.neural",
     "NeuralScorer": "classify.networks",
@@ -48,6 +55,7 @@ _HOMES = {
     "TemporalCategorical": "emissions.families.symbols.chain",
     "TemporalGMM": "models.gmm",
     "TemporalHMM": "models.hmm.model",
+    "VonMises": "emissions.families.von_mises",
     "auto": "classify.auto.classifier",
     "combine": "classify.ensemble.rules",
     "AsRows": "interop.rows",

@@ -53,7 +53,8 @@ class _Suite:
             raise ValueError(f"A {type(emission).__name__} models whole sequences. Check its emissions.")
         self.name, self.rng, model = type(emission).__name__, rng, TemporalHMM([copied(emission)])
         # Below, an emission is the record of a model that has it as its one state.
-        self.emission, self.can_sample = model._current().parameters, hasattr(emission, "sample")
+        self.emission = model._current().parameters
+        self.can_sample = hasattr(emission, "sample") or not self.emission.modules
         self.order, self.trains = self.emission.order, hasattr(emission, "summarize")
         if X is None and not (self.emission.ready and (model.d or not self.order)):
             raise ValueError(
@@ -82,6 +83,9 @@ class _Suite:
         )
         self.high = (ranks > np.median(ranks)) ^ (rng.random(len(ranks)) < 0.2)
         self.ones = np.ones(len(joined))
+        slots = (node.slots.get("n_trials") for node in self.emission.root.walk())
+        if any(slot is not None and self.emission.values[slot] is None for slot in slots):
+            self.emission = self.updated((self.frames, self.ones))  # which finds the total to sample
 
     def group(self, emission: Any) -> Group:
         return emission_set(emission.root.parts, [self.name], emission)
@@ -148,7 +152,7 @@ class _Suite:
 
     def _density_after(self, emission: Any, past: Float64Array) -> str | None:
         drawn = self.drawn(emission, np.tile(past, (MOST_FRAMES, 1, 1)))
-        logs = partial(_after, partial(self.scores, emission), past)
+        logs = partial(_given_totals, emission, partial(_after, partial(self.scores, emission), past))
         found: list[float | None] = []
         for integral in integrals(logs, self.frames.values, drawn, self.rng):
             if integral.effective < ENOUGH:
@@ -224,6 +228,18 @@ def _fresh(frames: Frames) -> Frames:
 
 def _twice(frames: Frames) -> Frames:
     return frames.take(np.tile(np.arange(len(frames)), 2))
+
+
+def _given_totals(
+    emission: Any, logs: Callable[[Float64Array], Float64Array], values: Float64Array
+) -> Float64Array:
+    """A Multinomial sums to 1 over the frames of any one total, such as the one that it samples."""
+    found = logs(values)
+    for node in emission.root.walk():
+        if "n_trials" in node.slots:
+            own = values[:, node.scope.feature or 0 :][:, : emission.features_of(node)]
+            found = np.where(own.sum(axis=1) == emission.value(node, "n_trials"), found, -np.inf)
+    return found
 
 
 def _after(

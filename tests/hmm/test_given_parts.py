@@ -106,7 +106,6 @@ def test_joint_categorical_trains_samples_and_refuses_other_symbols():
 @pytest.mark.parametrize(
     "part",
     [
-        dist.ZeroInflated(dist.Poisson()),
         dist.ConditionalCategorical(),
         dist.StudentT(3, covariance_type="full"),
     ],

@@ -59,12 +59,15 @@ class Frames:
         )
 
     def feature(self, i: int) -> "Frames":
-        values = np.ascontiguousarray(self.values[:, i : i + 1])
-        largest = None if self.largest is None else self.largest[i : i + 1]
+        return self.features(slice(i, i + 1))
+
+    def features(self, which: slice) -> "Frames":
+        values = np.ascontiguousarray(self.values[:, which])
+        largest = None if self.largest is None else self.largest[which]
         return Frames(
             values,
             self.gaps,
-            lambda order: self.past(order)[:, :, i : i + 1],
+            lambda order: self.past(order)[:, :, which],
             self.place,
             False,
             largest,

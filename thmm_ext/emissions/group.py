@@ -51,6 +51,9 @@ class Group:
     OVERRIDDEN: ClassVar[type["Group"] | None] = None  # what runs that code, if not the base class's group
     DRAWS_COLUMNS: ClassVar[bool] = False  # whether `draw` also takes a column for each frame
     DISCRETE: ClassVar[bool] = False  # whether all its values are whole numbers
+    SPANS_FEATURES: ClassVar[bool] = (
+        False  # whether repeats of it in IndependentComponents are one of several
+    )
     thread_safe = True
 
     def __init_subclass__(cls) -> None:
@@ -79,6 +82,13 @@ class Group:
     def most_symbols(cls, node: Node, feature: int, parameters: Parameters) -> float:
         """How many symbols a feature may have: 0 if it must be a number, and inf if there is no limit yet."""
         return min((part.kind.most_symbols(part, feature, parameters) for part in node.parts), default=0)
+
+    @classmethod
+    def traits(cls, node: Node, values: FloatArray) -> FloatArray:
+        """(frames, any): numbers that lie close together where a node finds frames alike, which starts cluster and
+        states are sorted by. A family that overrides this has the setting "traits"."""
+        owner = next((part for part in node.parts if part.has("traits")), None)
+        return values if owner is None else owner.kind.traits(owner, values)
 
     # From nodes to a group
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit, gammaln, log_expit, logit, logsumexp, softmax
@@ -31,11 +31,24 @@ class Integral(NamedTuple):
 
 
 class _Space(NamedTuple):
-    """A box whose points are the images of all of R^d. Whole-number features are rounded."""
+    """A box whose points are the images of all of R^d. Whole-number features are rounded.
+
+    A continuous feature that may be exactly 0 has a slab of its axis set aside for that value.
+    """
 
     low: Float64Array
     high: Float64Array
     whole: np.ndarray
+    slabs: Any = 0.0  # (features,): where each begins
+    widths: Any = 0.0  # and 0 for a feature that has none
+
+    def with_slabs(self, drawn: Float64Array, rng: np.random.Generator) -> "_Space":
+        """For the features in which some of these draws are 0, in the middle of the others."""
+        z, slabs, widths = self.unbounded(drawn, rng), np.zeros(len(self.whole)), np.zeros(len(self.whole))
+        for i in np.flatnonzero(~self.whole & (drawn == 0).any(axis=0) & drawn.any(axis=0)):
+            low, slabs[i], high = np.quantile(z[drawn[:, i] != 0, i], [0.25, 0.5, 0.75])
+            widths[i] = high - low
+        return self._replace(slabs=slabs, widths=widths)
 
     def _kinds(self) -> tuple[np.ndarray, np.ndarray]:
         bounded = ~self.whole & (self.high < math.inf)
@@ -46,18 +59,22 @@ class _Space(NamedTuple):
         z[:, half] = np.log(np.maximum(x[:, half], 1e-100))
         shares = (x[:, bounded] - self.low[bounded]) / (self.high - self.low)[bounded]
         z[:, bounded] = logit(np.clip(shares, 1e-12, 1 - 1e-12))
-        return z
+        within = self.slabs + self.widths * rng.random(x.shape)
+        return np.where((x == 0) & (self.widths > 0), within, z + self.widths * (z >= self.slabs))
 
     def points(self, z: Float64Array) -> tuple[Float64Array, Float64Array]:
         """The points, and the log of the volume that each stands for."""
+        zero = (z >= self.slabs) & (z < self.slabs + self.widths)
+        z = z - np.clip(z - self.slabs, 0, self.widths)
         (half, bounded), x = self._kinds(), np.where(self.whole, z.round(), z)
         x[:, half], width = np.exp(np.clip(z[:, half], -230, 230)), (self.high - self.low)[bounded]
         x[:, bounded] = self.low[bounded] + width * expit(z[:, bounded])
-        volumes = z[:, half].sum(axis=1) + (
-            np.log(width) + log_expit(z[:, bounded]) + log_expit(-z[:, bounded])
-        ).sum(axis=1)
+        volumes = z * half
+        volumes[:, bounded] = np.log(width) + log_expit(z[:, bounded]) + log_expit(-z[:, bounded])
+        volumes = np.where(zero, -np.log(np.where(zero, self.widths, 1)), volumes).sum(axis=1)
         inside = np.where(self.whole, (x >= self.low) & (x <= self.high), (x > self.low) & (x < self.high))
-        return x, np.where(inside.all(axis=1) & (np.abs(z[:, half]) < 230).all(axis=1), volumes, -math.inf)
+        inside = inside.all(axis=1) & (np.abs(z[:, half]) < 230).all(axis=1)
+        return np.where(zero, 0, x), np.where(inside, volumes, -math.inf)
 
 
 def integrals(
@@ -78,7 +95,8 @@ def integrals(
         if bounds.tobytes() not in tried and (fits.any() or low == -math.inf):
             tried.add(bounds.tobytes())
             try:
-                yield _integral(logs, _Space(bounds[0], bounds[1], whole), near, rng)
+                space = _Space(bounds[0], bounds[1], whole)
+                yield _integral(logs, space if drawn is None else space.with_slabs(drawn, rng), near, rng)
             except REFUSALS:
                 continue
 

@@ -78,13 +78,20 @@ def _is_like(cached: torch.Tensor | None, tensor: torch.Tensor) -> bool:
 
 def promote(root: torch.nn.Module) -> None:
     """Make every parameter float64 in place. Integer ones would truncate the data, and float32 ones round it.
-    A HalfNormal that was given its `covs` also gets its means of 0."""
+    A HalfNormal that was given its `covs` also gets its means of 0, and a ZeroInflated one prior for one feature."""
     for module in reversed(list(modules.walk(root))):
         if isinstance(module, stock.HalfNormal) and module.means is None and module.covs is not None:
             # Its constructor takes no means, and so never counts as having its parameters.
             module.covs.data = module.covs.data.double()
             module.means = modules.as_parameter(np.zeros(len(module.covs)), module.device)
             settle(module, len(module.covs))
+        if (
+            isinstance(module, stock.ZeroInflated)
+            and module.d in (None, 1)
+            and np.shape(module.priors) == (2,)
+        ):
+            # Its constructor takes only priors that sum to 1, so one feature's are given as (distribution, zero).
+            module.priors.data = module.priors.data[:1].clone()
         is_stock = type(module).__module__.startswith("pomegranate.")
         rounded = [
             tensor
@@ -113,8 +120,6 @@ def set_frozen(root: torch.nn.Module, frozen: bool) -> None:
 
 def why_unusable(module: Any) -> str | None:
     """The reason, for a stock distribution that gives no density of a frame in pomegranate either."""
-    if type(module) is stock.ZeroInflated:
-        return "has no log_probability. Use GeneralMixtureModel([DiracDelta([1.0]), distribution])"
     if type(module) is stock.ConditionalCategorical:
         return "scores tuples of symbols, not one frame. Use TemporalCategorical or CategoricalHistory"
     if type(module) is stock.StudentT and module.covariance_type == "full":

@@ -9,6 +9,7 @@ from scipy import special
 from thmm_ext.inference.batch import Float64Array
 
 UNDERFLOW = 1e-280  # below this, a tail comes from its continued fraction
+NEAR_ONE = 1e-3  # within this, an argument has lost digits that its complement keeps
 TERMS = 60  # of such a fraction, which converges quickly that far out
 
 
@@ -93,25 +94,39 @@ def log_gamma_above(a: Any, x: Any) -> Float64Array:
     return _mended(special.gammaincc(a, x), far, a, x)
 
 
+def log_beta_below(a: Any, b: Any, x: Any, rest: Any) -> Float64Array:
+    """Of the regularised incomplete beta function. `rest` is 1 - x, which near 0 has more digits than x."""
+
+    def far(a: Any, b: Any, x: Any, rest: Any) -> Any:
+        log_x, log_rest = np.where(x < rest, [np.log(x), np.log1p(-x)], [np.log1p(-rest), np.log(rest)])
+        front = a * log_x + b * log_rest - np.log(a) - special.betaln(a, b)
+        return front - np.log(_beta_fraction(a, b, x))
+
+    a, b, x, rest = np.broadcast_arrays(a, b, x, rest)
+    found, high = np.empty(x.shape), rest < NEAR_ONE
+    found[~high] = special.betainc(a[~high], b[~high], x[~high])
+    found[high] = special.betaincc(b[high], a[high], rest[high])
+    return _mended(found, far, a, b, x, rest)
+
+
 def log_student_below(dofs: Any, t: Any) -> Float64Array:
     """Of Student's distribution function, which on the left is half an incomplete beta function."""
 
     def far(dofs: Any, t: Any) -> Any:
         a, log_ratio = dofs / 2, 2 * np.log(-t) - np.log(dofs)
         log_x = -np.logaddexp(0, log_ratio)
-
-        def numerator(k: int) -> Any:
-            m = k // 2
-            return (
-                np.exp(log_x)
-                * (-(a + m) * (a + m + 0.5) if k % 2 else m * (0.5 - m))
-                / ((a + k - 1) * (a + k))
-            )
-
         front = a * log_x - np.logaddexp(0, -log_ratio) / 2 - np.log(dofs) - special.betaln(a, 0.5)
-        return front - np.log(_fraction(numerator, lambda k: 1.0))
+        return front - np.log(_beta_fraction(a, 0.5, np.exp(log_x)))
 
     return _mended(special.stdtr(dofs, t), far, dofs, t)
+
+
+def _beta_fraction(a: Any, b: Any, x: Any) -> Any:
+    def numerator(k: int) -> Any:
+        m = k // 2
+        return x * (-(a + m) * (a + b + m) if k % 2 else m * (b - m)) / ((a + k - 1) * (a + k))
+
+    return _fraction(numerator, lambda k: 1.0)
 
 
 def _mended(probabilities: Float64Array, far: Callable[..., Any], *arguments: Any) -> Float64Array:

@@ -34,8 +34,8 @@ class Window(NamedTuple):
         inputs = None if self.inputs is None else self.inputs[rows]
         return Window(self.values[rows], self.past[rows], True, inputs, self.input_names)
 
-    def feature(self, i: int) -> "Window":
-        return self._replace(values=self.values[:, i : i + 1], past=self.past[:, :, i : i + 1])
+    def features(self, which: slice) -> "Window":
+        return self._replace(values=self.values[:, which], past=self.past[:, :, which])
 
     def chosen(self, choice: InputChoice) -> torch.Tensor:
         """(n, chosen): the inputs that one emission uses."""

@@ -44,6 +44,7 @@ _MARKOV = (
 )
 _EMISSION = f"{_DISTRIBUTION} order has_parameters initial prior_frames"
 _SYMBOLS = f"{_EMISSION} n_symbols smoothing summaries=_summaries"
+_FRAME = f"{_DISTRIBUTION} summaries=_summaries"
 _SPECTRAL = ".classify.auto.spectral"
 _FITTED = "classes_ n_features_in_ columns_"
 _VERIFIER = "threshold_ out_of_set_"
@@ -103,12 +104,19 @@ KINDS = {
         f"{_EMISSION} width steps seed updates centre unit regression deviation held=_held",
         parameters="hidden output",
     ),
+    "beta": Kind(".emissions.families.beta:Beta", _FRAME, "alphas betas"),
+    "multinomial": Kind(".emissions.families.multinomial:Multinomial", f"{_FRAME} n_trials", "probs"),
+    "negative-binomial": Kind(
+        ".emissions.families.negative_binomial:NegativeBinomial", _FRAME, "means dispersions"
+    ),
+    "von-mises": Kind(".emissions.families.von_mises:VonMises", _FRAME, "means concentrations"),
     # Statistics that await `from_summaries`
     "statistics": Kind(".inference.statistics:Statistics"),
     "diagonal-moments": Kind(".emissions.families.normal.diagonal:Moments", "centre sums"),
     "scatter": Kind(".emissions.families.normal.scatter:Scatter", "centre sums"),
     "scatter-factor": Kind(".emissions.families.normal.factor:Factor", "upper"),
     "extent": Kind(".emissions.families.uniform:Extent", "mins maxs"),
+    "count-histogram": Kind(".emissions.families.negative_binomial:Histogram", "keys weights"),
     "unsummarized": Kind(".emissions.adapter:Unsummarized", "parts counts"),
     # Sequence classifiers
     "sequence-classifier": Kind(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from pomegranate.bayes_classifier import BayesClassifier
 from pomegranate.bayesian_network import BayesianNetwork
-from pomegranate.distributions import Categorical, ConditionalCategorical, HalfNormal, LogNormal
+from pomegranate.distributions import Categorical, ConditionalCategorical, HalfNormal, LogNormal, ZeroInflated
 from pomegranate.factor_graph import FactorGraph
 from pomegranate.gmm import GeneralMixtureModel
 from pomegranate.hmm import DenseHMM, SparseHMM
@@ -27,6 +27,7 @@ NOT_OVER_FRAMES = (BayesClassifier, BayesianNetwork, FactorGraph, ConditionalCat
 SCORED_OTHERWISE = {
     LogNormal: "scores the density of log x, not of x. Convert a model of Normals on the logs instead",
     HalfNormal: "doubles a Gaussian's density once, however many features there are, and also where x < 0",
+    ZeroInflated: "gives it no log_probability",
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from pomegranate.distributions import Normal
 from pomegranate.gmm import GeneralMixtureModel
 
 from thmm_ext.emissions.emission_set import Mixtures, emission_set
@@ -35,11 +36,18 @@ NO_CHAIN = 'With temporal=False there is no chain: give priors, not edges, start
 
 
 def gaussians(n: int, covariance_type: str, order: int) -> Any:
-    """The n untrained Gaussians of a factory."""
-    arguments.choice("covariance_type", covariance_type, ("diag", "full"))
-    if arguments.count("order", order, least=0):
-        return [AutoregressiveNormal(order, covariance_type=covariance_type) for _ in range(n)]
-    return NormalStack(n, covariance_type)
+    """The n untrained Gaussians of a factory. "tied" ones share one full covariance."""
+    forms = {"diag": "diag", "full": "full", "spherical": "sphere", "tied": "full"}
+    form = forms[arguments.choice("covariance_type", covariance_type, tuple(forms))]
+    if not arguments.count("order", order, least=0) and covariance_type in ("diag", "full"):
+        return NormalStack(n, form)
+    make = partial(AutoregressiveNormal, order) if order else Normal
+    parts = [make(covariance_type=form) for _ in range(n)]
+    if covariance_type == "tied" and n > 1:
+        covs = as_parameter([])
+        for part in parts:
+            part.covs = covs
+    return parts
 
 
 class TemporalGMM(MarkovModel, GeneralMixtureModel):
@@ -95,7 +103,7 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
     def gaussian(
         cls, n_components: int, covariance_type: str = "diag", order: int = 0, **options: Any
     ) -> Self:
-        """A temporal mixture of Gaussians with "diag" or "full" covariances.
+        """A temporal mixture of Gaussians with "diag", "full" or "spherical" covariances, or one "tied" full one.
 
         With an `order`, each is an AutoregressiveNormal, whose mean follows that many earlier frames.
         """

@@ -26,6 +26,10 @@ class Place(NamedTuple):
     plain: bool  # whether it holds an array or a whole number, not a Parameter
 
 
+def _is_tie(places: list[Place]) -> bool:
+    return len({(id(place.module), place.name) for place in places}) > 1
+
+
 class Reader:
     """Reads one model into `parameters`, knows whether that is still current, and writes a new record back."""
 
@@ -90,7 +94,10 @@ class Reader:
         plain: bool = False,
         rest: int | None = None,
     ) -> int:
-        """The slot of an attribute. Its inertia is the greatest that any of its holders gives it."""
+        """The slot of an attribute. Its inertia is the greatest that any of its holders gives it.
+
+        An empty tensor has no value yet, as None has not, but can be tied.
+        """
         held = self.get(module, name)
         tensor, computed = (
             isinstance(held, torch.Tensor),
@@ -102,7 +109,8 @@ class Reader:
             optimized = tensor and held.requires_grad
             self._slots.append(Slot(name, scope.path + name, domain, inertia, optimized, optional, rest))
             self._sources.append(held)
-            self.values.append(None if held is None else self._copy(held))
+            value = None if held is None else self._copy(held)
+            self.values.append(None if tensor and held.shape == (0,) else value)
             self.places.append([])
         elif inertia > self._slots[number].inertia or domain is None:
             self._slots[number] = self._slots[number]._replace(inertia=inertia if domain else 1.0)
@@ -204,8 +212,8 @@ class Reader:
             if value is self.values[i]:
                 continue
             written.add(i)
-            if value is not None and isinstance(held, torch.Tensor):
-                held.data = torch.from_numpy(np.array(value)).to(held.device)
+            if isinstance(held, torch.Tensor) and (value is not None or _is_tie(self.places[i])):
+                held.data = torch.from_numpy(np.array(() if value is None else value)).to(held.device)
                 continue
             for module, name, _, plain in self.places[i]:
                 if value is None or plain:

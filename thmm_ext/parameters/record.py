@@ -35,7 +35,8 @@ class Scope(NamedTuple):
     inertia: float = 0.0
     min_variance: tuple[float, ...] | None = None  # one for all features, or one each
     typical_variance: tuple[float, ...] | None = None
-    feature: int | None = None  # the one that it sees, inside IndependentComponents
+    feature: int | None = None  # the first that it sees, inside IndependentComponents
+    n_features: int = 1  # how many it sees there
     transformed: bool = False  # whether it sees a function of the frames, such as their logs
 
     def inside(self, name: Any, **changes: Any) -> "Scope":
@@ -137,7 +138,7 @@ class Parameters:
         return self.values[node.slots[name]]
 
     def features_of(self, node: Node) -> int | None:
-        return self.n_features if node.scope.feature is None else 1
+        return self.n_features if node.scope.feature is None else node.scope.n_features
 
     def lacks(self, node: Node) -> bool:
         """Whether the node, or a part of it, has a parameter that only data can supply."""

@@ -1,5 +1,7 @@
 """First guesses of the state or component that each frame belongs to."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,7 @@ from scipy.ndimage import uniform_filter1d
 
 from thmm_ext.inference.batch import Batch, FloatArray, IndexArray
 from thmm_ext.inference.densities import kmeans
+from thmm_ext.parameters.record import Node
 
 WILD = 30  # times the range of the middle nine tenths of the values
 WINDOW = 9  # frames
@@ -25,6 +28,14 @@ def tamed(values: FloatArray) -> tuple[FloatArray, Any]:
     reach = np.broadcast_to(reach, offsets.shape)[wild]
     offsets[wild] = np.sign(offsets[wild]) * reach * (1 + np.log(np.abs(offsets[wild]) / reach))
     return offsets, wild.any(axis=1)
+
+
+def traits_of(nodes: Sequence[Node], batch: Batch) -> Batch:
+    """The batch as these emissions compare its frames: angles as points on a circle, and shares without totals."""
+    if (owner := next((node for node in nodes if node.has("traits")), None)) is None:
+        return batch
+    traits = np.ascontiguousarray(owner.kind.traits(owner, batch.frames))
+    return replace(batch, frames=traits, gaps=bool(np.isnan(traits).any()), columns=None)
 
 
 def points_of(batch: Batch) -> FloatArray:

@@ -14,7 +14,7 @@ from thmm_ext.emissions.routed import Routed
 from thmm_ext.inference.batch import FLOAT64, Batch, FloatArray, IndexArray
 from thmm_ext.parameters.record import Node
 from thmm_ext.parameters.update import Update
-from thmm_ext.training.clustering import cluster, points_of, tamed, transitions, windows_of
+from thmm_ext.training.clustering import cluster, points_of, tamed, traits_of, transitions, windows_of
 from thmm_ext.training.em import Record
 
 CHUNK = 4096
@@ -23,18 +23,20 @@ CHUNK = 4096
 class Starter:
     """Gives values to whatever lacks them. Those that were given stay."""
 
-    def __init__(self, batch: Batch, rng: np.random.Generator, largest: Any = None) -> None:
+    def __init__(
+        self, batch: Batch, rng: np.random.Generator, largest: Any = None, nodes: Sequence[Node] = ()
+    ) -> None:
         self.batch, self.rng, self.frames = batch, rng, Frames.of(batch)
-        self.frames.largest = largest
+        self.frames.largest, self.traits = largest, traits_of(nodes, batch)
 
     @cached_property
     def points(self) -> FloatArray:
-        return points_of(self.batch)
+        return points_of(self.traits)
 
     @cached_property
     def tame(self) -> np.ndarray:
         """(frames, 1): whether each is free of wild values."""
-        return ~np.broadcast_to(tamed(self.batch.frames)[1], len(self.batch.frames))[:, None]
+        return ~np.broadcast_to(tamed(self.traits.frames)[1], len(self.batch.frames))[:, None]
 
     def start(self, parameters: Record, nodes: Sequence[Node], labels: IndexArray) -> Record:
         """`labels` gives each frame's column among the nodes' distributions, or -1."""

@@ -121,6 +121,8 @@ class TemporalHMM(MarkovModel, DenseHMM):
 
         `temporal=False` gives the ordinary GMM-HMM, and one component the ordinary Gaussian HMM.
         With an `order`, each Gaussian is an AutoregressiveNormal, which sees that many earlier frames.
+        `covariance_type` is as in hmmlearn: "diag", "full", "spherical" (one variance for all features) or "tied"
+        (one full matrix for all the states or, with several components, for all those of a state).
         """
         n, k = arguments.count("n_states", n_states), arguments.count("n_components", n_components)
         own = {name: options[name] for name in ("inertia", "frozen") if name in options}

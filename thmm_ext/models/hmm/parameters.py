@@ -121,7 +121,7 @@ class HMMParameters(MarkovParameters):
 
     def _start(self, starter: Starter) -> Self:
         if self.is_left_right() and starter.batch.priors is None:
-            return self.from_labels(starter, self._aligned(starter.batch))
+            return self.from_labels(starter, self._aligned(starter.traits))
         candidates = list(guesses(self, starter, by_window=True))
         return best_start(starter.batch, candidates, partial(self.from_labels, starter))
 

@@ -43,15 +43,15 @@ def _distinct(values: np.ndarray, weights: Float64Array) -> float:
     return float(totals.sum() ** 2 / (totals @ totals))
 
 
-def _narrowing_features(node: Node, n_features: int) -> Iterator[int]:
+def _features_with(setting: str, node: Node, n_features: int) -> Iterator[int]:
     for part in node.walk():
-        if part.settings.get("narrows"):
+        if part.settings.get(setting):
             yield from range(n_features) if part.scope.feature is None else [part.scope.feature]
 
 
 def _repeats(record: Parameters, values: FloatArray, weights: Float64Array) -> list[int]:
     """The features in which these weights lie mostly on one value."""
-    features = sorted(set(_narrowing_features(record.root, values.shape[1])))
+    features = sorted(set(_features_with("narrows", record.root, values.shape[1])))
     seen = {i: ~np.isnan(values[:, i]) for i in features}
     return [
         i for i, rows in seen.items() if rows.any() and _distinct(values[rows, i], weights[rows]) < REPEATED
@@ -63,6 +63,9 @@ def _collapses(
 ) -> Iterator[Collapse]:
     """`logs` and `posteriors` are (frames, columns, members). A column has collapsed if it is far narrower than is
     typical, and either repeats one value of a feature or rests on as few frames as it has parameters."""
+    if inflated := sorted(set(_features_with("inflated", record.root, values.shape[1]))):
+        # A ZeroInflated gives its zeros a probability, which cannot grow without bound.
+        posteriors = posteriors * (values[:, inflated] != 0).all(axis=1)[:, None, None]
     counts = posteriors.sum(axis=0)
     with np.errstate(invalid="ignore"):
         peaks = np.einsum("tjm,tjm->jm", posteriors, np.maximum(logs, -1e300)) / counts

@@ -26,8 +26,8 @@ class ChainExplorer(Explorer[Any]):
         # What `first` learned of the data as a whole stays: the alphabets, and the record's own fields.
         blank = {i: value for i, value in enumerate(given.values) if first.slots[i].name not in ALPHABETS}
         super().__init__(first.replace(blank, modules=given.modules, root=first.root), sample, rng)
-        self.first, self.starter = first, Starter(sample, rng, first.largest)
-        self.proposer = Proposer(sample, first.n_states, first.root.has("symbols"), rng)
+        self.first, self.starter = first, Starter(sample, rng, first.largest, first.root.parts)
+        self.proposer = Proposer(self.starter.traits, first.n_states, first.root.has("symbols"), rng)
         self.in_turn = self.given.is_left_right()
         # Labelled frames say where each state is.
         self.worthwhile = sample.priors is None and (

@@ -9,6 +9,7 @@ import numpy as np
 from thmm_ext.inference.batch import FLOAT64, Batch, IndexArray
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.parameters.record import Node, Parameters
+from thmm_ext.training.clustering import traits_of
 
 DIGITS = 3  # of a feature's deviation, beyond which two means count as equal
 
@@ -20,11 +21,12 @@ def exchangeable(given: Any) -> list[list[int]]:
         map(_is_symmetric, _chain(given).values())
     ):
         return []
-    uses = Counter(slot for part in root.parts for slot in _slots(part))
+    uses = Counter(slot for part in root.parts for slot in set(_slots(part)))
     sets: dict[str, list[int]] = {}
     first = 0
     for part in root.parts:
-        sets.setdefault(repr(_form(given, part, uses)), []).extend(range(first, first + part.size))
+        ties = list(map((own := list(_slots(part))).index, own))  # within the state
+        sets.setdefault(repr((_form(given, part, uses), ties)), []).extend(range(first, first + part.size))
         first += part.size
     return [states for states in sets.values() if len(states) > 1]
 
@@ -49,7 +51,7 @@ def _slots(node: Node) -> Iterator[int]:
 
 
 def _form(given: Parameters, node: Node, uses: Counter[int]) -> Any:
-    """All that sets a state apart. A slot that is tied, or has a value, is told by that."""
+    """All that sets a state apart. A slot that another state shares, or that has a value, is told by that."""
     slots = {
         name: (
             slot if uses[slot] > 1 else None,
@@ -68,10 +70,8 @@ def stable_order(record: Any, sets: list[list[int]], sample: Batch) -> IndexArra
     weights = np.nan_to_num(
         recursions.smooth(network.chain, densities, sample.offsets, None, network.by_state).occupancy
     )
-    seen = ~np.isnan(sample.frames)
-    values = np.where(
-        seen, sample.frames - np.nan_to_num(sample.frames).sum(axis=0) / np.maximum(seen.sum(axis=0), 1), 0
-    )
+    seen = ~np.isnan(frames := traits_of(record.root.parts, sample).frames)
+    values = np.where(seen, frames - np.nan_to_num(frames).sum(axis=0) / np.maximum(seen.sum(axis=0), 1), 0)
     values /= np.where(values.any(axis=0), np.abs(values).mean(axis=0), 1)
     counts = np.maximum(weights.T @ seen, 1e-300)
     means, squares = (weights.T @ powers / counts for powers in (values, values**2))

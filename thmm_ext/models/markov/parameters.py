@@ -126,7 +126,9 @@ class MarkovParameters(Trainable):
 
     def start(self, sample: Batch, rng: np.random.Generator) -> Self:
         rounded = collapse.rounding_variances(sample) if self._narrows else None
-        return self.replace(least_variances=rounded)._start(Starter(sample, rng, self.largest))
+        return self.replace(least_variances=rounded)._start(
+            Starter(sample, rng, self.largest, self.root.parts)
+        )
 
     def _start(self, starter: Starter) -> Self:
         """The usual start, from clusters of the frames."""

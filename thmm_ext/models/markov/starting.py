@@ -30,7 +30,7 @@ def guesses(parameters: MarkovParameters, starter: Starter, by_window: bool) -> 
         known = np.full(len(batch.frames), -1)
     symbols = parameters.root.has("symbols")
     for windows in [True, True] if symbols else [False, True] if by_window and n > 1 else [False]:
-        labels = cluster(windows_of(batch, symbols, rng) if windows else starter.points, n, rng)
+        labels = cluster(windows_of(starter.traits, symbols, rng) if windows else starter.points, n, rng)
         yield np.where(known >= 0, known, _matched(parameters, batch, labels, known)[labels])
 
 

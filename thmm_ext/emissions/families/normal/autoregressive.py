@@ -31,7 +31,8 @@ class AutoregressiveNormal(CompiledEmission):
     """x_t = bias + sum over l of coefficients[l] @ x_(t-1-l) + Gaussian noise of covariance `covs`.
 
     `coefficients` is (order, d, d), `bias` is (d,), and `covs` is (d,) or (d, d) as `covariance_type` is "diag"
-    or "full". Parameters that are not given are learned. Missing features of a frame are marginalised.
+    or "full". With "sphere" it is (d,), all equal. Parameters that are not given are learned.
+    Missing features of a frame are marginalised.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class AutoregressiveNormal(CompiledEmission):
             name: as_array(value).astype(np.float64) for name, value in given.items() if value is not None
         }
         kind = covariance_type or ("full" if "covs" in given and given["covs"].ndim == 2 else "diag")
-        arguments.choice("covariance_type", kind, ("diag", "full"))
+        arguments.choice("covariance_type", kind, ("diag", "full", "sphere"))
         super().__init__(
             order, Normal(covariance_type=kind) if initial is None else initial, inertia, frozen, check_data
         )
@@ -75,7 +76,7 @@ def _shape(name: str, order: int, d: int, covariance_type: str) -> tuple[int, ..
     return {
         "coefficients": (order, d, d),
         "bias": (d,),
-        "covs": (d,) if covariance_type == "diag" else (d, d),
+        "covs": (d, d) if covariance_type == "full" else (d,),
     }[name]
 
 
@@ -108,7 +109,7 @@ class Autoregressions(Regressions):
         (mean, covs), d = super().guess(node, frames).values(), frames.values.shape[1]
         walk = np.zeros((node.settings["order"], d, d))
         walk[0] = np.eye(d)  # which stays along any direction that rounding hides from the regression
-        return {"coefficients": walk, "bias": 0 * mean, "covs": covs}
+        return {"coefficients": walk, "bias": 0 * mean, "covs": covs if np.ndim(covs) else np.full(d, covs)}
 
     @classmethod
     def group_of(cls, node: Node, parameters: Parameters) -> tuple[type[Group], Hashable]:

@@ -18,7 +18,8 @@ def within_floors(parameters: Record) -> Record:
         floor, slot = np.maximum(absolute or (0.0,), float(least or 0.0)), node.slots["covs"]
         old = raised.get(slot, parameters.values[slot])
         if floor.any() and parameters.slots[slot].inertia < 1:
-            new = _raised(old, floor, node.settings["covariance_type"] == "full")
+            form = node.settings["covariance_type"]
+            new = _raised(old, floor.max(keepdims=True) if form == "sphere" else floor, form == "full")
             raised |= {} if np.array_equal(new, old) else {slot: new}
     return parameters.replace(raised) if raised else parameters
 

@@ -206,8 +206,11 @@ class Regressions(Gaussians):
         floor = self.pooled("covs", np.maximum(np.maximum(floor, least), self.limits[:, :, 2]), np.maximum)
         total = self.pooled("covs", counts)
         covs = self.pooled("covs", covs * (counts / np.maximum(total, 1e-300))[:, None, None])
-        if self.nodes[0].settings["covariance_type"] == "diag":
+        if (form := self.nodes[0].settings["covariance_type"]) == "diag":
             covs *= np.eye(self.d)
+        elif form == "sphere":
+            covs = diagonals(covs).mean(axis=1)[:, None, None] * np.eye(self.d)
+            floor = floor.max(axis=1, keepdims=True).repeat(self.d, axis=1)
         covs[total == 0] = self.noise[total == 0]
         # A relative floor must yield to an old variance below it, or the objective could fall.
         relative = np.isnan(self.limits[:, 0, 0]) & (self.limits[:, 0, 2] == 0) & (not strict)
