@@ -138,10 +138,12 @@ def test_columns_are_read_by_name():
 
 
 def test_parameters_are_counted():
-    assert build(PARAMETERS).n_parameters == 4 + 6 + 3 + 6 + 2 + 3 + 2 + 3
-    assert (
-        LinearDynamicModel(2, covariance_type="diag", fixed="transition_matrices").fit(X).n_parameters == 21
-    )
+    assert build(PARAMETERS).n_parameters == 4 + 6 + 3 + 6 + 2 + 3 + 2 + 3 - (
+        4 + 2
+    )  # less the basis and the origin
+    assert LinearDynamicModel(2, covariance_type="diag", fixed="transition_matrices").fit(
+        X
+    ).n_parameters == 21 - (2 + 2 - 1)
 
 
 def test_threads_can_share_one_model():

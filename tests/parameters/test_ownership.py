@@ -191,9 +191,8 @@ def test_the_vector_holds_each_free_parameter_once(kind):
     model, frames = MODELS[kind]().fit(data(kind)), data(kind)
     record, batch = model._inputs(frames)
     vector = (free := Coordinates(record)).vector(record)
-    assert (
-        kind == "own" or len(vector) == model.n_parameters
-    )  # the vector leaves out an emission's own numbers
+    # The vector leaves out an emission's own numbers, and the count an LDM's free basis and origin.
+    assert kind == "own" or len(vector) == model.n_parameters + {"ldm": 4 + 2, "ldm diag": 1 + 1}.get(kind, 0)
     assert_allclose(free.record(vector).score(batch), model.log_probability(frames), rtol=1e-10)
     moved = vector + np.random.default_rng(0).normal(size=len(vector)) / 3
     expected = free.record(moved).score(batch)

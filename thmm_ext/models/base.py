@@ -245,7 +245,7 @@ class SequenceModel(Distribution):
             )
         own = [each for _, found in own_parameters(parameters, self._origins) for each in found]
         source = as_source(X, parameters.n_features, sample_weight, priors, self.columns or UNNAMED)
-        return summary(parameters, own, source, level)
+        return summary(parameters.relaxed(source), own, source, level)
 
     # Training
 

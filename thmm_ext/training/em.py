@@ -22,6 +22,7 @@ from thmm_ext.parameters.record import Parameters
 from thmm_ext.parameters.update import Rule
 from thmm_ext.training.acceleration import Extrapolation
 from thmm_ext.training.convergence import History, Stopping, gain_left, gain_ratio
+from thmm_ext.training.quasi_newton import Ascent, Chart
 from thmm_ext.training.sources import SAMPLE_FRAMES, Source, unweighted
 
 REMEMBERED = 4  # ratios of gains, of which the slowest counts
@@ -62,6 +63,19 @@ class Trainable(Parameters):
     def explorer(self, given: Self, sample: Batch, rng: np.random.Generator) -> Any:
         """The `Explorer` that proposes other starts than this record, which was started from `given`.
         None is for the one that starts `given` anew each time."""
+
+    @property
+    def has_chart(self) -> bool:
+        """Whether quasi-Newton steps pay for this record."""
+        return False
+
+    def chart(self, statistics: Statistics) -> Chart:
+        """The coordinates for those steps around this record, whose E-step gave the statistics."""
+        raise NotImplementedError
+
+    def relaxed(self, source: Source) -> Self:
+        """What a default fit and a summary work on, where this record's maximum is unsound. `hedged` undoes it."""
+        return self
 
     def revise(self, anchor: Self, observed: Sequence[Statistics], rule: Rule) -> Self:
         """One M-step by a rule that leans on `anchor`, from exact statistics."""
@@ -199,7 +213,8 @@ class _Step(NamedTuple, Generic[Record]):
 
 
 def run_em(parameters: Record, source: Source, stopping: Stopping, verbose: bool = False) -> Fit[Record]:
-    """Iterate until `stopping` says so. If it allows, every third step is followed by an extrapolation."""
+    """Iterate until `stopping` says so. If it allows, every third step is followed by an extrapolation or,
+    for a record that has a chart, quasi-Newton steps take over."""
     with closing(_Run[Record](source, stopping, verbose)) as run:
         return run.from_start(parameters)
 
@@ -217,7 +232,9 @@ class _Run(Generic[Record]):
         climbs, step = parameters.climbs, self._step(parameters)
         path = [parameters]  # the records since the last extrapolation, of which three are kept
         while True:
-            self._record(step)
+            self._record(step.objective, step.statistics)
+            if len(path) == 3 and self.stopping.accelerated and parameters.has_chart:
+                return self._ascend(Ascent(step.old, step.statistics, self.source))
             path, ahead = [*path[-3:], step.new], None
             if estimated := len(path) == 4 and climbs:
                 self._estimate_gain()
@@ -248,6 +265,19 @@ class _Run(Generic[Record]):
             return self.extrapolation.revived(path)
         return self.extrapolation.onward(path, self.ratios[-1])
 
+    def _ascend(self, ascent: Ascent) -> Fit[Record]:
+        assert self.stopping.gain is not None
+        before = self.passes
+        for point in ascent.steps(self.stopping.gain):
+            self.passes = before + ascent.passes
+            self._record(point.objective, point.statistics)
+            if self.passes >= self.stopping.max_iter:
+                break
+        else:
+            self.history.stop_reason = "converged"
+        self.history.remaining_gain = ascent.remaining_gain
+        return Fit(ascent.point.record, self.history, ascent.point.statistics)
+
     def _expect(self, parameters: Record) -> Statistics:
         stop_if_interrupted()
         self.passes += 1
@@ -269,9 +299,9 @@ class _Run(Generic[Record]):
         self.extrapolation.judged(kept := step is not None and step.objective > to_beat)
         return step if kept else None
 
-    def _record(self, step: _Step[Record]) -> None:
-        (objective := self.history.objective).append(step.objective)
-        self.history.frames, now = step.statistics["frames"], time.perf_counter()
+    def _record(self, reached: float, statistics: Statistics) -> None:
+        (objective := self.history.objective).append(reached)
+        self.history.frames, now = statistics["frames"], time.perf_counter()
         if self.verbose and len(objective) > 1:
             gain, seconds = objective[-1] - objective[-2], now - self._last_time
             print(f"[{len(objective) - 1}] Improvement: {gain:.6g}, Time: {seconds:.4f}s")

@@ -13,7 +13,7 @@ from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.training.convergence import History
 from thmm_ext.training.effort import AUTO, PRECISE, Effort
 from thmm_ext.training.em import Fit, Record, Trainable, run_em
-from thmm_ext.training.search import explorer_of, search
+from thmm_ext.training.search import explorer_of
 from thmm_ext.training.sources import InMemory, Source, count_frames, unweighted
 
 SEARCH_FRAMES = 10_000
@@ -40,7 +40,7 @@ def fit(given: Record, source: Source, rng: np.random.Generator, verbose: bool =
     if stopping.gain == PRECISE and isinstance(source, InMemory):  # float32's rounding would hide such gains
         source = InMemory(_in_float64(source.batch))
 
-    starts = [first]
+    starts = [first := first.relaxed(source) if effort.tol == AUTO and effort.unhurried else first]
     if not given.ready and effort.searches and frames <= MOST_TO_SEARCH:
         whole = frames == weighted <= SEARCH_FRAMES
         starts = source.on_sample(partial(_searched, first, given, rng.spawn(1)[0], whole), SEARCH_FRAMES)
@@ -98,7 +98,7 @@ def _searched(
 ) -> list[Record]:
     """The starts that deserve a run on all the data, of which the sample is perhaps the `whole`."""
     explorer = explorer_of(first, given, _prepared(first, sample), rng)
-    if not (found := search(explorer, first)):
+    if not (found := explorer.maxima(first)):
         return [first]
     close = (
         found[:1] if whole else [maximum for maximum in found[:2] if maximum.score > found[0].score - CLOSE]

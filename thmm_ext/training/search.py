@@ -78,6 +78,10 @@ class Explorer(Generic[Record]):
         """Starts that keep most of a maximum."""
         return None
 
+    def maxima(self, first: Record) -> "list[Maximum[Record]]":
+        """What a search finds, best first; nothing, if the problem is too large for one."""
+        return search(self, first)
+
     def adopted(self, record: Record) -> Record:
         """A winner, made ready to go on with all the data."""
         return record

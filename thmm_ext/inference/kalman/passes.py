@@ -189,7 +189,7 @@ def expect(system: System, batch: Batch) -> tuple[Float64Array, Statistics]:
     observation[:n, n + 1 :] -= spread
     observation[n + 1 :, : n + 1] = observation[: n + 1, n + 1 :].T
     upper = sums[-d:, :d] + H @ spread
-    observation[n + 1 :, n + 1 :] = np.where(np.tri(d, dtype=bool), upper.T, upper)
+    observation[n + 1 :, n + 1 :] = np.where((channels := np.arange(d))[:, None] < channels, upper, upper.T)
 
     order = (np.arange(q) + n) % q
     shocks = (joint[0] - joint[2])[order[:, None], order] * (moves > 0)

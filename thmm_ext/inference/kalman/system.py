@@ -54,9 +54,13 @@ def as_parameter(name: str, value: Any) -> Float64Array:
     return np.array(array, ndmin=len(AXES[name]))
 
 
+@cache
+def _shapes(n_states: int, n_features: int | None) -> list[tuple[int | None, ...]]:
+    return [tuple(n_states if axis == "n" else n_features for axis in AXES[name]) for name in NAMES]
+
+
 def check_entries(name: str, value: Float64Array, n_states: int, n_features: int | None) -> None:
-    shape = tuple(n_states if axis == "n" else n_features for axis in AXES[name])
-    if value.shape != shape:
+    if value.shape != (shape := _shapes(n_states, n_features)[NAMES.index(name)]):
         sizes = f"{n_states} states" + (f" and {n_features} features" if "d" in AXES[name] else "")
         raise ValueError(f"{name} has shape {value.shape}, but with {sizes} it must have shape {shape}.")
     if not np.isfinite(value).all():
@@ -109,8 +113,10 @@ class System:
     def __init__(
         self, parameters: Matrices, n_states: int, n_features: int, initial: str | None = None
     ) -> None:
-        for name, value in zip(NAMES, parameters, strict=True):
-            check_entries(name, value, n_states, n_features)
+        sound = [value.shape for value in parameters] == _shapes(n_states, n_features)
+        if not (sound and np.isfinite(np.concatenate(parameters, axis=None)).all()):
+            for name, value in zip(NAMES, parameters, strict=True):
+                check_entries(name, value, n_states, n_features)
         if initial == "stationary":
             self.stationary = Stationary(parameters.transition_matrices)
             parameters = parameters._replace(

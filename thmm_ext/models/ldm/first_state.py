@@ -1,4 +1,4 @@
-"""What a stationary or a diffuse first state adds to the objective of the M-step."""
+"""The first state in training: what a stationary or a diffuse one adds to the M-step, and one from few sequences."""
 
 from typing import Protocol
 
@@ -33,6 +33,19 @@ def maximize(old: Matrices, statistics: Statistics, constraints: update.Constrai
         if constraints.allow(new) and sum(part(new) for part in parts) + term(new) >= least:
             return new
     return old
+
+
+def widened(parameters: Matrices, statistics: Statistics, constraints: update.Constraints) -> Matrices:
+    """With m and P from the first states and one more, which is spread as the states of all frames are."""
+    n, first, origin = len(parameters[0]), statistics["start"], parameters.initial_state_mean
+    order = np.arange(-1, n) % (n + 1)
+    every = statistics["observation"][np.ix_(order, order)]
+    change = first[1:, :1] / first[0, 0] * ("initial_state_mean" not in constraints.fixed)
+    P = update.residual(first + every / every[0, 0], change) + parameters.transition_covariance / (
+        first[0, 0] + 1
+    )
+    P += np.diag(constraints.floors.get("initial_state_covariance", np.zeros(n)))
+    return parameters._replace(initial_state_mean=origin + change[:, 0], initial_state_covariance=P)
 
 
 def _tilt(moments: Float64Array, change: Float64Array) -> Float64Array:
@@ -82,6 +95,11 @@ def first_values(batch: Batch, n_states: int) -> tuple[Statistics, np.ndarray]:
         batch.n_features,
         np.ones(len(batch)) if batch.weights is None else batch.weights,
     )
+    if not batch.gaps and batch.lengths.min() >= n:
+        usual = np.arange(n, dtype=np.int32).repeat(d).tobytes().hex()
+        return Statistics({usual: total} if (total := float(weights.sum())) else {}), np.zeros(
+            len(batch), bool
+        )
     if batch.gaps:
         seen = ~np.isnan(batch.frames)
         rank = seen.cumsum(axis=0) - seen
@@ -125,6 +143,10 @@ class Marginal:
     def __call__(self, parameters: Matrices) -> float:
         return self._decomposed(parameters)[0]
 
+    def vanishing_scale(self, parameters: Matrices) -> float:
+        """The factor on the state that makes this term 0."""
+        return float(np.exp(self(parameters) / (self._weights.sum() * len(parameters[0]))))
+
     def _decomposed(self, parameters: Matrices) -> tuple[float, list[Float64Array], Float64Array]:
         """The value, H F^t at each distinct time, and the derivatives by X."""
         F, loadings = parameters.transition_matrices, [parameters.observation_matrices]
@@ -139,9 +161,9 @@ class Marginal:
         by_X = left * (live * self._weights[:, None] / values)[:, None] @ right
         return float(value), loadings, by_X.reshape(X.shape)
 
-    def with_derivatives(self) -> tuple[float, Float64Array, Float64Array]:
-        """At the present parameters: the value, and its derivatives by F and by H."""
-        (value, loadings, by_X), F = self._decomposed(self._own), self._own.transition_matrices
+    def with_derivatives(self, parameters: Matrices) -> tuple[float, Float64Array, Float64Array]:
+        """The value, and its derivatives by F and by H."""
+        (value, loadings, by_X), F = self._decomposed(parameters), parameters.transition_matrices
         n, by_loadings = len(F), np.zeros((len(loadings), *loadings[0].shape))
         np.add.at(by_loadings, self._rows, by_X * self._scale)
         by_F = self._skipped * np.linalg.pinv(F).T if self._skipped else np.zeros((n, n))
@@ -155,7 +177,7 @@ class Marginal:
         return value, by_F, by_loadings[0]
 
     def tilted(self, statistics: Statistics) -> Statistics:
-        (_, *slopes), new = self.with_derivatives(), Statistics(statistics)
+        (_, *slopes), new = self.with_derivatives(self._own), Statistics(statistics)
         for part, by_matrix in zip(("transition", "observation"), slopes, strict=True):
             change = getattr(self._own, f"{part}_covariance") @ by_matrix
             new[part] = _tilt(new[part], np.column_stack([change, np.zeros(len(change))]))

@@ -195,6 +195,12 @@ class LinearDynamicModel(SequenceModel):
         return scores
 
     @property
+    def n_parameters(self) -> int:
+        """The number of learned parameters, less the directions that no data shows, such as the state's basis."""
+        self._record()
+        return self._read().parameters.n_identified
+
+    @property
     def d(self) -> int | None:
         """The number of features."""
         given = (self._parameters.get(name) for name in NAMES if AXES[name][0] == "d")

@@ -13,19 +13,26 @@ from thmm_ext.inference.kalman import gradient, passes
 from thmm_ext.inference.kalman.system import COVARIANCES, FIRST_STATE, NAMES, Matrices, System
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch
-from thmm_ext.models.ldm import first_state, start, update
+from thmm_ext.models.ldm import basis, first_state, start, update
+from thmm_ext.models.ldm.chart import LinearChart, objective_and_derivatives
+from thmm_ext.models.ldm.exploring import LinearExplorer
 from thmm_ext.parameters.domains import COVARIANCE, POSITIVE, REAL
 from thmm_ext.parameters.modules import inertia_of
 from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.record import Node, Scope
 from thmm_ext.parameters.update import Rule
+from thmm_ext.training.effort import AUTO, Effort
 from thmm_ext.training.em import Trainable
 from thmm_ext.training.sources import SAMPLE_FRAMES, Source
 
 FLOORS = len(NAMES)  # the slot after the eight parameters: the relative floors of Q, R and P, end to end
+FEW = 4  # sequences beyond the number of states, up to which they do not tell the first state's covariance
 
 
 class LinearParameters(Trainable):
+    strict: Any = None  # if `relaxed` made this record, the one that it was made from
+    unanchored = False  # whether the first state then counts as diffuse
+
     @classmethod
     def read(cls, model: Any, reader: Reader, settings: dict[str, Any]) -> Self:
         slots, scope = {}, Scope(inertia=inertia_of(model))
@@ -47,13 +54,13 @@ class LinearParameters(Trainable):
             assert self.n_features is not None
             n, values = self.root.settings["n_states"], self.values[:FLOORS]
             if self.initial is not None:
-                values = (*values[:-2], np.zeros(n), np.zeros((n, n)))
+                values = (*values[:-2], values[-2] if self.unanchored else np.zeros(n), np.zeros((n, n)))
             self._derived["system"] = System(Matrices(*values), n, self.n_features, self.initial)
         return self._derived["system"]
 
     @property
     def initial(self) -> str | None:
-        return self.root.settings["initial"]
+        return "diffuse" if self.unanchored else self.root.settings["initial"]
 
     @property
     def _is_marginal(self) -> bool:
@@ -111,7 +118,60 @@ class LinearParameters(Trainable):
 
     def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
         new = super().started(source, rng).floored(source)
-        return new._with(update.constrain(new.system.parameters, new._constraints()))
+        return new.restarted(new.system.parameters)
+
+    def restarted(self, matrices: Matrices) -> Self:
+        """The record with these values, brought within the constraints."""
+        return self._with(update.constrain(matrices, self._constraints()))
+
+    def explorer(self, given: Self, sample: Batch, rng: np.random.Generator) -> LinearExplorer:
+        return LinearExplorer(self, given, _unlabelled(sample), rng)
+
+    def relaxed(self, source: Source) -> Self:
+        """From a few sequences the likeliest P is singular, and R can follow it to 0 with no bound on the gain."""
+        if self.strict or self.initial is not None or self.slots[FLOORS - 1].inertia == 1:
+            return self
+        n, (count, weight, frames) = self.system.n_states, np.sum(list(source.map(_sizes)), axis=0)
+        if max(count, weight) > n + FEW:
+            return self
+        if frames <= 3 * n * weight:
+            return self.replace(strict=self)
+        held = self.with_inertia(lambda _, slot: 1.0 if slot.name in FIRST_STATE else slot.inertia)
+        return held.replace(strict=self, unanchored=True)
+
+    def hedged(self, statistics: Statistics, nats: float) -> Self:
+        if not self.strict:
+            return self
+        new = self.replace(slots=self.strict.slots, strict=None, unanchored=False)
+        return new._with(first_state.widened(self.system.parameters, statistics, new._constraints()))
+
+    def ordered(self, given: Self, sample: Batch) -> tuple[Self, Any]:
+        """After a default fit, in the standard basis, unless a parameter or a floor ties the states to the one that they have."""
+        used, effort = range(self._n_used), Effort.of(settings := self.root.settings, self.climbs)
+        if effort.tol != AUTO or not effort.unhurried:
+            return self, None
+        if settings["min_variance"] or any(
+            given.values[i] is not None or given.slots[i].inertia for i in used
+        ):
+            return self, None
+        old, statistics, n = self.system.parameters, self.expect(sample)[1], self.system.n_states
+        if not (count := statistics["observation"][n, n]) > 0:
+            return self, None
+        mean = statistics["observation"][:n, n] / count
+        spread = statistics["observation"][:n, :n] / count - np.outer(mean, mean)
+        noise, diagonal = self.values[FLOORS][n:-n], settings["covariance_type"] == "diag"
+        if (A := basis.standard(old, spread, noise, diagonal)) is None:
+            return self, None
+        centre = old.initial_state_mean + mean
+        if (marginal := self._marginal(statistics)) is not None:  # so that the score is the objective
+            A = A * marginal.vanishing_scale(basis.changed(old, A, centre))
+        new = self._with(basis.changed(old, A, centre))
+        return new.replace({FLOORS: new._floors(sample)}), None
+
+    @property
+    def n_identified(self) -> int:
+        rules = self._constraints()
+        return basis.n_identified(self.system.parameters, rules.fixed, rules.diagonal, self.initial)
 
     def floored(self, source: Source) -> Self:
         """The record with floors that are relative to this data."""
@@ -147,14 +207,8 @@ class LinearParameters(Trainable):
     def differentiated(self, source: Source, slots: list[int]) -> tuple[float, dict[int, Float64Array]]:
         """With the term that frees a diffuse likelihood of the state's basis."""
         statistics = source.expectation(self)
-        value, by_slot = (
-            statistics["log_likelihood"] - statistics.get("left_out", 0.0),
-            self.gradient(statistics),
-        )
-        if (marginal := self._marginal(statistics)) is not None:
-            added, by_F, by_H = marginal.with_derivatives()
-            value, by_slot[0], by_slot[1] = value + added, by_slot[0] + by_F, by_slot[1] + by_H
-        return value, by_slot
+        value, derivatives = objective_and_derivatives(self.system, statistics, self._marginal(statistics))
+        return value, dict(enumerate(derivatives))
 
     def maximize(self, statistics: Statistics) -> tuple[Self, float]:
         old, constraints, added = self.system.parameters, self._constraints(), 0.0
@@ -169,6 +223,19 @@ class LinearParameters(Trainable):
             new = first_state.maximize(old, statistics, constraints, term)
         return self._with(new), added - statistics.get("left_out", 0.0)
 
+    def roughly_maximized(self, statistics: Statistics) -> Self:
+        """A cheaper M-step, which ignores what the first state adds and so may lower the objective."""
+        new = update.update(self.system.parameters, statistics, self._constraints()._replace(stable=False))
+        return self._with(new) if self._constraints().allow(new) else self
+
+    @property
+    def has_chart(self) -> bool:
+        """Inertia asks for EM's own steps."""
+        return len(self.fixed) < len(NAMES) and not self.root.scope.inertia
+
+    def chart(self, statistics: Statistics) -> LinearChart:
+        return LinearChart(self, statistics, self._constraints(), self._marginal(statistics))
+
     def revise(self, anchor: Self, observed: Sequence[Statistics], rule: Rule) -> Self:
         return self.maximize(
             update.revised(anchor.system.parameters, self.system.parameters, observed, rule)
@@ -177,6 +244,12 @@ class LinearParameters(Trainable):
     def checksum(self) -> int:
         """The statistics are of residuals, which mean nothing under other values."""
         return self.system.checksum()
+
+
+def _sizes(batch: Batch) -> tuple[float, float, float]:
+    """How many sequences count, their weight, and that of their frames."""
+    weights = np.ones(len(batch)) if batch.weights is None else batch.weights
+    return float(np.count_nonzero(weights)), weights.sum(), batch.weighted_frames
 
 
 def _unlabelled(batch: Batch) -> Batch:

@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.kalman.passes import product
 from thmm_ext.inference.kalman.stationary import radius
 from thmm_ext.inference.kalman.system import Matrices, eigh
-from thmm_ext.models.ldm.update import clipped
+from thmm_ext.models.ldm.update import clipped, sensitivity
 from thmm_ext.training.sources import InMemory
 
 RELATIVE_FLOOR = 1e-6
+PROCESS_FLOOR = 1e-12  # process noise builds up over the frames, so that much less of it still matters
 START_VALUES = 4_000_000  # bounds the memory that guessing the states takes
 FLOOR_FRAMES = 10_000  # enough to tell a channel's order of magnitude
 
@@ -47,12 +48,12 @@ def describe(sample: Batch) -> Channels:
 
 
 def relative_floors(parameters: Matrices, channels: Channels) -> Float64Array:
-    """For Q, R and P, end to end: a millionth of each channel's noise, or of what moves the channels by as much."""
-    sensitivity = (parameters.observation_matrices**2 / channels.noise[:, None]).sum(0)
+    """For Q, R and P, end to end: a share of each channel's noise, or of what moves the channels by as much."""
+    seen = (parameters.observation_matrices**2 / channels.noise[:, None]).sum(0)
     process = parameters.transition_covariance.diagonal()
-    precision = np.maximum(sensitivity, 1 / np.where(process > 0, process, np.inf))
-    state = RELATIVE_FLOOR / np.where(precision > 0, precision, 1)
-    return np.concatenate([state, RELATIVE_FLOOR * channels.noise, state])
+    precision = np.maximum(seen, 1 / np.where(process > 0, process, np.inf))
+    state = 1 / np.where(precision > 0, precision, 1)
+    return np.concatenate([PROCESS_FLOOR * state, RELATIVE_FLOOR * channels.noise, RELATIVE_FLOOR * state])
 
 
 def initial_parameters(
@@ -64,7 +65,19 @@ def initial_parameters(
 ) -> Matrices:
     """Guess the states, and regress on them for each parameter that is not `given`."""
     sample = InMemory(sample).sample(START_VALUES // (n_states + 2 * sample.n_features) + 1)
-    channels = describe(sample)
+    return regressions(describe(sample), sample, n_states, given, rng, initial)
+
+
+def regressions(
+    channels: Channels,
+    sample: Batch,
+    n_states: int,
+    given: dict[str, Float64Array],
+    rng: np.random.Generator,
+    initial: str | None,
+    followed: IndexArray | None = None,
+) -> Matrices:
+    """As `initial_parameters`. The states may be guessed from the `followed` channels alone."""
     frames, weights, moves = channels.frames, channels.weights, channels.moves
     offsets = given.get("observation_offsets", channels.mean)
     if "observation_offsets" in given:
@@ -74,14 +87,18 @@ def initial_parameters(
     if (H := given.get("observation_matrices")) is not None:
         states = product(frames / deviations, np.linalg.pinv(H / deviations[:, None]).T)
     else:
-        states = _components(frames / deviations, weights, sample, n_states, rng)
+        guides = frames / deviations if followed is None else (frames / deviations)[:, followed]
+        states = _components(guides, weights, sample, n_states, rng, ahead=followed is None)
         H = _regress(frames, states, weights)
         # Nothing would ever move a column of zeros, and restarts should differ.
         H += 0.05 * np.sqrt(channels.noise)[:, None] * rng.standard_normal(H.shape)
     R = _second_moment(frames - product(states, H.T), weights) + np.diag(0.1 * channels.noise)
 
     size = _mean_square(states - _mean(states, weights), weights)
-    size = np.where(size > 0, size, 1)
+    if "transition_matrices" in given:  # a state that shows only in later frames, as a slope does
+        seen = sensitivity(given["transition_matrices"], H / np.sqrt(channels.noise)[:, None])
+        size = np.where(size > 0, size, 1 / np.where(seen > 0, seen, np.inf))
+    size = np.where(size > 0, size, size.max() or 1)
     steps = _mean_square(np.diff(states, axis=0), moves)
     before, after = states[:-1], states[1:] - given.get("transition_offsets", 0)
     if (F := given.get("transition_matrices")) is None:
@@ -104,14 +121,20 @@ def initial_parameters(
 
 
 def _components(
-    frames: Float64Array, weights: Float64Array, sample: Batch, n_states: int, rng: np.random.Generator
+    frames: Float64Array,
+    weights: Float64Array,
+    sample: Batch,
+    n_states: int,
+    rng: np.random.Generator,
+    ahead: bool,
 ) -> Float64Array:
     """Whitened principal components of each frame with those that follow it; noise where they run out.
 
-    The window favours what persists over what is merely large, and lets states outnumber features.
+    The window lets states outnumber features. One that looks a frame further `ahead` than that needs favours
+    what persists over what is merely large.
     """
     last = np.repeat(sample.offsets[1:] - 1, sample.lengths)
-    lags = np.arange(-(-n_states // frames.shape[1]) + 1)
+    lags = np.arange(-(-n_states // frames.shape[1]) + ahead)
     windows = frames[np.minimum(np.arange(len(frames))[:, None] + lags, last[:, None])].reshape(
         len(frames), -1
     )

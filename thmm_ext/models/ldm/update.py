@@ -50,14 +50,14 @@ def update(old: Matrices, statistics: Statistics, constraints: Constraints) -> M
         if offsets not in constraints.fixed:
             new[offsets] = new[offsets] + (step[:, n] - step[:, :n] @ origin)
         new[matrix] = new[matrix] + step[:, :n]
-        new[covariance] = _covariance(covariance, new[covariance], _residual(moments, change), constraints)
+        new[covariance] = _covariance(covariance, new[covariance], residual(moments, change), constraints)
 
     moments, name = statistics["start"], "initial_state_covariance"
     if not moments[0, 0] > 0:
         return Matrices(**new)
     change = moments[1:, :1] / moments[0, 0] * ("initial_state_mean" not in constraints.fixed)
     new["initial_state_mean"] = origin + (1 - keep) * change[:, 0]
-    new[name] = _covariance(name, new[name], _residual(moments, change), constraints)
+    new[name] = _covariance(name, new[name], residual(moments, change), constraints)
     return Matrices(**new)
 
 
@@ -116,7 +116,7 @@ def expected_log_density(
     root, singular = dpotrf(basis.T @ covariance @ basis)
     if singular:
         return -np.inf
-    squares = dpotrs(root, basis.T @ _residual(moments, change) @ basis)[0].trace()
+    squares = dpotrs(root, basis.T @ residual(moments, change) @ basis)[0].trace()
     return float(-count * (np.log(root.diagonal()).sum() + squares / 2))
 
 
@@ -127,6 +127,16 @@ def whitener(energy: Float64Array) -> Float64Array:
     values, vectors = eigh(energy * scale * scale[:, None])
     live = values > UNDETERMINED
     return vectors[:, live] * scale[:, None] / np.sqrt(values[live])
+
+
+def sensitivity(F: Float64Array, H: Float64Array) -> Float64Array:
+    """The square of each state's effect on the first frame that it reaches, or 0 if it reaches none."""
+    seen = (H**2).sum(axis=0)
+    for _ in range(len(F) - 1):
+        if seen.all():
+            break
+        seen = np.where(seen > 0, seen, ((H := H @ F) ** 2).sum(axis=0))
+    return seen
 
 
 def clipped(matrix: Float64Array) -> Float64Array:
@@ -146,8 +156,14 @@ def _regress(moments: Float64Array, origin: Float64Array, matrix: bool, offsets:
         return cross @ _inverse(energy)
     if not (matrix or offsets):
         return np.zeros_like(cross)
-    basis = np.column_stack([np.eye(n), origin]) if matrix else np.eye(n + 1)[n:]
+    basis = free_regressors(origin, matrix, offsets)
     return cross @ basis.T @ _inverse(basis @ energy @ basis.T) @ basis
+
+
+def free_regressors(origin: Float64Array, matrix: bool, offsets: bool) -> Float64Array:
+    """As rows of coefficients on [z - m | 1], what the free ones of a matrix and its offsets multiply."""
+    n = len(origin)
+    return np.eye(n + 1)[0 if matrix else n :] if offsets else np.column_stack([np.eye(n), origin])
 
 
 def _inverse(energy: Float64Array) -> Float64Array:
@@ -155,7 +171,7 @@ def _inverse(energy: Float64Array) -> Float64Array:
     return (root := whitener(energy)) @ root.T
 
 
-def _residual(moments: Float64Array, change: Float64Array) -> Float64Array:
+def residual(moments: Float64Array, change: Float64Array) -> Float64Array:
     """The mean square of the noise less `change` times the regressors, the last of which is 1."""
     k = change.shape[1]
     half = change @ (moments[:k, :k] @ change.T - 2 * moments[:k, k:]) + moments[k:, k:]
@@ -236,4 +252,4 @@ def _stable_step(old: Matrices, moments: Float64Array, step: Float64Array, offse
     precision = _inverse(
         Q + np.diag(1e-10 * np.where(Q.diagonal() > 0, Q.diagonal(), 1e-10 * (Q.max() or 1)))
     )
-    return min(map(change_to, candidates), key=lambda change: (precision * _residual(moments, change)).sum())
+    return min(map(change_to, candidates), key=lambda change: (precision * residual(moments, change)).sum())
