@@ -133,6 +133,21 @@ class Family(Group):
             frames.values, self.n_columns
         )
 
+    derivatives: Any = None  # optional: from statistics to the gradient by each stacked parameter, by name
+
+    @property
+    def has_derivatives(self) -> bool:
+        return self.derivatives is not None and not self._spread
+
+    def gradient(self, statistics: Any) -> dict[int, Float64Array]:
+        """Of the log-likelihood, by slot, flattened."""
+        found: dict[int, Any] = {}
+        for name, whole in self.derivatives(statistics).items():
+            for slot, first, size in zip(self.slots[name], self.firsts, self.sizes, strict=True):
+                own = whole[first : first + size].ravel()
+                found[slot] = found[slot] + own if slot in found else own
+        return found
+
     # The M-step
 
     def collect(self, statistics: Any, update: Update) -> None:

@@ -146,6 +146,11 @@ class Group:
         """Pass frames to these copies of the emissions that keep their own sums, and return the rest."""
         return statistics
 
+    @property
+    def has_derivatives(self) -> bool:
+        """Whether it has a method `gradient(statistics)`, which is much quicker than going through `tracked`."""
+        return False
+
     def collect(self, statistics: Any, update: Update) -> None:
         """Hand the statistics to an M-step."""
         raise NotImplementedError

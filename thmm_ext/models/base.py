@@ -26,6 +26,7 @@ from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models import cloning
 from thmm_ext.models.counting import count_free
+from thmm_ext.models.likelihood import Likelihood
 from thmm_ext.models.summary.table import summary
 from thmm_ext.parameters import modules, origins
 from thmm_ext.parameters.reader import Reader
@@ -246,6 +247,26 @@ class SequenceModel(Distribution):
         own = [each for _, found in own_parameters(parameters, self._origins) for each in found]
         source = as_source(X, parameters.n_features, sample_weight, priors, self.columns or UNNAMED)
         return summary(parameters.relaxed(source), own, source, level)
+
+    def likelihood(self, X: Any, sample_weight: Any = None, priors: Any = None) -> Likelihood:
+        """The log-likelihood of `X` as a function of tensors, for a sampler such as Pyro's or an optimiser.
+
+        Returns
+        -------
+        A function that takes parameters by name, and gives a scalar with their gradients. Those that are left out
+        keep the model's present values. Probabilities are not logs. A name such as `means` or `covs` takes those of
+        all the distributions, stacked along the first axis, and axes of length 1 may be left out. Values that
+        overflow, a singular covariance and impossible data give -inf.
+
+        Examples
+        --------
+        >>> likelihood = hmm.likelihood(X)
+        >>> pyro.factor("X", likelihood(edges=edges, means=means, covs=variances))
+        """
+        record = self._record()
+        return Likelihood(
+            record, as_source(X, record.n_features, sample_weight, priors, self.columns or UNNAMED)
+        )
 
     # Training
 

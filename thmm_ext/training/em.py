@@ -145,12 +145,12 @@ class Trainable(Parameters):
     def scored(self, batch: Batch, *options: Any) -> tuple[Float64Array, Statistics]:
         """`expect`, with "log_likelihood" and "frames" among the sums."""
         scores, statistics = self.expect(as_batch(batch, self.n_features), *options)
-        statistics["log_likelihood"] = _weighted_sum(scores, batch)
+        statistics["log_likelihood"] = weighted_sum(scores, batch)
         statistics["frames"] = batch.weighted_frames
         return scores, statistics
 
     def weighted_score(self, batch: Batch) -> float:
-        return _weighted_sum(self.score(batch), batch)
+        return weighted_sum(self.score(batch), batch)
 
     def differentiated(self, source: Source, slots: list[int]) -> tuple[float, dict[int, Float64Array]]:
         """The log-likelihood of all the data, and its exact gradient by the value of each of these slots."""
@@ -163,7 +163,7 @@ class Trainable(Parameters):
         tensors: list[Any] = [None if value is None else torch.tensor(value) for value in self.values]
         wanted = [tensors[slot].requires_grad_() for slot in slots]
         scores = self.tracked(tensors, batch, batch).cpu()
-        sums = Statistics(log_likelihood=_weighted_sum(scores.numpy(force=True), batch))
+        sums = Statistics(log_likelihood=weighted_sum(scores.numpy(force=True), batch))
         if wanted:
             weights = torch.ones_like(scores) if batch.weights is None else torch.tensor(batch.weights)
             gradients = torch.autograd.grad(scores, wanted, weights, materialize_grads=True)
@@ -189,7 +189,7 @@ class Trainable(Parameters):
         return modules
 
 
-def _weighted_sum(scores: Float64Array, batch: Batch) -> float:
+def weighted_sum(scores: Float64Array, batch: Batch) -> float:
     terms = scores if batch.weights is None else scores[batch.weights > 0] * batch.weights[batch.weights > 0]
     return terms.item() if len(terms) == 1 else float(terms.sum())
 

@@ -183,6 +183,26 @@ def _opened(item: Any) -> tuple[Any, Any]:
     return item if _is_weighted(item) else (item, None)
 
 
+class _InFloat64(Source):
+    def __init__(self, source: Source, n_features: int | None) -> None:
+        self.source, self.n_features = source, n_features
+
+    def map(self, function: Callable[[Batch], Result]) -> Iterable[Result]:
+        return self.source.map(partial(_on_float64, function, self.n_features))
+
+
+def _on_float64(function: Callable[[Batch], Result], n_features: int | None, batch: Batch) -> Result:
+    batch = as_batch(batch, n_features)
+    return function(replace(batch, frames=batch.frames.astype(np.float64)))
+
+
+def in_float64(source: Source, n_features: int | None) -> Source:
+    """A copy of the data for work that takes differences of scores, which in float32 would be rounding error."""
+    if isinstance(source, InMemory):
+        return _on_float64(InMemory, n_features, source.batch)
+    return _InFloat64(source, n_features)
+
+
 def _is_batch(item: Any) -> bool:
     """Whether this holds several sequences. A nested list of numbers is one sequence."""
     if isinstance(item, list | tuple):

@@ -50,6 +50,9 @@ class Poissons(ExponentialFamily):
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return rng.poisson(self.lambdas[column], (n, self.d))
 
+    def derivatives(self, statistics: Float64Array) -> dict[str, Float64Array]:
+        return {"lambdas": statistics[..., 1] / np.maximum(self.lambdas, 1e-300) - statistics[..., 0]}
+
     def estimate(self, statistics: Float64Array, update: Update) -> None:
         (_, mean), fed = self.averages("lambdas", statistics)
         self.assign(update, "lambdas", self.blend("lambdas", np.maximum(mean, LEAST), fed))

@@ -7,7 +7,13 @@ from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.hmm.chain import Chain
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.models.hmm.stationary import require_endless
-from thmm_ext.models.markov.stationary import StationaryRows, require_unique, stationary, tracked_stationary
+from thmm_ext.models.markov.stationary import (
+    Elimination,
+    StationaryRows,
+    require_unique,
+    stationary,
+    tracked_stationary,
+)
 from thmm_ext.models.markov.transitions import Transitions
 from thmm_ext.parameters.probabilities import TOLERANCE, TRACE, as_probabilities, log
 from thmm_ext.parameters.record import Parameters
@@ -76,6 +82,13 @@ class FixedTransitions(Transitions):
         ends = torch.zeros(self.n, dtype=torch.float64) if self.ends is None else tensors[self.ends]
         starts = tracked_stationary(tensors[self.edges]) if self.stationary else tensors[self.starts]
         return [starts, tensors[self.edges], ends]
+
+    def gradient(self, counts: Statistics, parameters: Parameters) -> dict[int, Float64Array]:
+        """Of the log-likelihood, by slot."""
+        starts, edges, ends = self.state_counts(counts)
+        if self.stationary:
+            return {self.edges: edges + Elimination(parameters.values[self.edges]).gradient(starts)}
+        return {self.starts: starts, self.edges: edges} | ({} if self.ends is None else {self.ends: ends})
 
     def collect(self, counts: Statistics, update: Update) -> None:
         self.count(*self.state_counts(counts), update=update)

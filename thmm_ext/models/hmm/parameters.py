@@ -11,6 +11,7 @@ from thmm_ext.emissions.families.normal.stack import NormalStack
 from thmm_ext.emissions.group import Group, read_emission
 from thmm_ext.inference.batch import Batch, IndexArray
 from thmm_ext.inference.hmm.chain import Chain
+from thmm_ext.inference.statistics import Statistics
 from thmm_ext.models.hmm import durations, fixed
 from thmm_ext.models.hmm.coupled import CoupledTransitions
 from thmm_ext.models.markov import estimators
@@ -24,7 +25,7 @@ from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.record import Node, Scope
 from thmm_ext.training.clustering import flat_start, transitions
 from thmm_ext.training.convergence import Stopping
-from thmm_ext.training.em import run_em
+from thmm_ext.training.em import run_em, weighted_sum
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import InMemory
 
@@ -81,6 +82,17 @@ class HMMParameters(MarkovParameters):
         if not self.root.settings["stationary"]:
             return super().implied()
         return super().implied() | {self.root.slots["starts"]: self.network("given").chain.starts.ravel()}
+
+    def _differentiated(self, slots: list[int], batch: Batch) -> Statistics:
+        network: Any = self.network()
+        if not (
+            network.emissions.has_derivatives and isinstance(network.transitions, fixed.FixedTransitions)
+        ):
+            return super()._differentiated(slots, batch)
+        scores, sums = estimators.expect(network, batch)
+        found = network.emissions.gradient(sums["emissions"]) | network.transitions.gradient(sums, self)
+        by_slot = {str(slot): found[slot].reshape(self.values[slot].shape) for slot in slots}
+        return Statistics(by_slot, log_likelihood=weighted_sum(scores, batch))
 
     def state_chain(self) -> Chain:
         """The chain of states alone, without their components or durations."""

@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 
 from thmm_ext._progress import progress
 from thmm_ext.inference.batch import Float64Array
-from thmm_ext.models.summary.likelihood import Likelihood
+from thmm_ext.models.summary.surface import Surface
 
 STEP = 0.01  # of a central difference, in scales
 PROBE = 0.1  # the step, in scales, whose loss of likelihood measures the scale
@@ -33,15 +33,15 @@ class Uncertainty(NamedTuple):
     at_maximum: bool
 
 
-def uncertainty(likelihood: Likelihood) -> Uncertainty:
+def uncertainty(surface: Surface) -> Uncertainty:
     with np.errstate(all="ignore"):
-        return _Measurement(likelihood).run()
+        return _Measurement(surface).run()
 
 
 class _Measurement:
-    def __init__(self, likelihood: Likelihood) -> None:
-        self.likelihood, self.vector, size = likelihood, likelihood.start, likelihood.size
-        self.axes, self.powers = np.eye(size), likelihood.powers
+    def __init__(self, surface: Surface) -> None:
+        self.surface, self.vector, size = surface, surface.start, surface.size
+        self.axes, self.powers = np.eye(size), surface.powers
         self.scales, self.responds = self._scales()
         self.steps = STEP * np.where(self.powers > 0, np.minimum(self.scales, 1), self.scales)
         self.prior_slope, self.prior_curvature = self._prior()
@@ -50,7 +50,7 @@ class _Measurement:
     def run(self) -> Uncertainty:
         """Away from the very maximum, a direction that changes nothing has a curvature of the gradient's size.
         So where a curvature is that small, climb the rest of the way and measure again."""
-        gained, allowed = 0.0, SHORT + 0.01 * self.likelihood.size
+        gained, allowed = 0.0, SHORT + 0.01 * self.surface.size
         for last in np.arange(PASSES) == PASSES - 1:
             basis, information, slope, at_rest = self._along_axes()
             noise = np.abs(information - information.T).max(initial=0)
@@ -83,7 +83,7 @@ class _Measurement:
     def _scales(self) -> tuple[Float64Array, np.ndarray]:
         """And whether the likelihood showed one."""
         scales, found = np.ones(len(self.axes)), np.zeros(len(self.axes), bool)
-        here, slots = self.likelihood.value(self.vector), self.likelihood.slots
+        here, slots = self.surface.value(self.vector), self.surface.slots
         for i, axis in enumerate(self.axes):
             value, logarithmic = abs(self.vector[i]), self.powers[i] > 0
             step = 0.01 if logarithmic else min(1e-3 * value, 1e-3) or 1e-6
@@ -92,9 +92,7 @@ class _Measurement:
             shortest, longest = 200 * np.spacing(value), 0.5 if logarithmic else np.inf
             for _ in range(12):
                 step = float(np.clip(step, shortest, longest))
-                loss = abs(
-                    2 * here - sum(self.likelihood.value(self.vector + s * axis) for s in (step, -step))
-                )
+                loss = abs(2 * here - sum(self.surface.value(self.vector + s * axis) for s in (step, -step)))
                 ratio = float(np.clip(PROBE / np.sqrt(loss), 1e-3, 1e3))
                 if 0.3 < ratio < 3 or step == (longest if ratio > 1 else shortest):
                     scales[i] = step * ratio / PROBE
@@ -106,7 +104,7 @@ class _Measurement:
     def _prior(self) -> tuple[Float64Array, Float64Array]:
         """The slope and the curvature of the log prior along each axis. A smoothed fit maximises its sum with
         the log-likelihood."""
-        log_prior, steps = self.likelihood.log_prior, self.steps
+        log_prior, steps = self.surface.log_prior, self.steps
         if abs(here := log_prior(self.vector)) < 1e-6:
             return np.zeros(len(steps)), np.zeros(len(steps))
         up, down = (
@@ -117,11 +115,11 @@ class _Measurement:
     # Differences
 
     def _gradient(self, vector: Float64Array) -> tuple[float, Float64Array]:
-        return self.likelihood.gradient(vector, self.steps / STEP)
+        return self.surface.gradient(vector, self.steps / STEP)
 
     def _smoothed(self, vector: Float64Array) -> tuple[float, Float64Array]:
         """The objective of training, and its gradient."""
-        (value, gradient), moved = self._gradient(vector), vector - self.likelihood.start
+        (value, gradient), moved = self._gradient(vector), vector - self.surface.start
         pull = self.prior_curvature * moved
         return value + float((self.prior_slope - pull / 2) @ moved), gradient + self.prior_slope - pull
 
@@ -137,8 +135,8 @@ class _Measurement:
     def _along_axes(self) -> tuple[Float64Array, Float64Array, Float64Array, bool]:
         """The free axes as columns of one scale each, the information and the objective's gradient in that basis,
         and whether the objective is level along the other axes."""
-        gradient, first = self._gradient(self.vector)[1], self.vector is self.likelihood.start
-        slope = gradient + self.prior_slope - self.prior_curvature * (self.vector - self.likelihood.start)
+        gradient, first = self._gradient(self.vector)[1], self.vector is self.surface.start
+        slope = gradient + self.prior_slope - self.prior_curvature * (self.vector - self.surface.start)
         which = np.flatnonzero(self.free)
         steps = self._representable(self.axes[which] * self.steps)
         rows = np.zeros(self.axes.shape)
@@ -159,11 +157,11 @@ class _Measurement:
 
     def _floored(self, gradient: Float64Array) -> np.ndarray:
         """Which variances the likelihood would lower, but training does not."""
-        slots, frames = self.likelihood.whole.slots, self.likelihood.statistics["frames"]
-        variances = np.array(["cov" in slots[i].name for i in self.likelihood.slots], bool)
+        slots, frames = self.surface.whole.slots, self.surface.statistics["frames"]
+        variances = np.array(["cov" in slots[i].name for i in self.surface.slots], bool)
         pressed = variances & (self.powers > 0) & ((gradient + self.prior_slope) * self.steps / STEP < -0.02)
         # Without a floor, EM moves a log variance by at least twice its gradient for each frame.
-        return pressed & (self.likelihood.em_step() > 0.01 * gradient / frames) if pressed.any() else pressed
+        return pressed & (self.surface.em_step() > 0.01 * gradient / frames) if pressed.any() else pressed
 
     def _climb(self, directions: Float64Array) -> float:
         """Go to the maximum along these directions, and return the gain."""

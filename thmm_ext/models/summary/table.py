@@ -20,7 +20,7 @@ from thmm_ext.models.summary.entries import (
     values_of,
 )
 from thmm_ext.models.summary.information import WIDEST, Uncertainty, uncertainty
-from thmm_ext.models.summary.likelihood import Likelihood
+from thmm_ext.models.summary.surface import Surface
 from thmm_ext.parameters.domains import Covariance
 from thmm_ext.training.em import Trainable
 from thmm_ext.training.sources import Source
@@ -32,8 +32,8 @@ ALIKE = 1e-4  # states whose parameters differ by less, in scales, are the same
 
 
 def summary(record: Trainable, own: list[Own], source: Source, level: float) -> pd.DataFrame:
-    likelihood = Likelihood(record, own, source)
-    whole, found = likelihood.whole, uncertainty(likelihood)
+    surface = Surface(record, own, source)
+    whole, found = surface.whole, uncertainty(surface)
     tables = entries_of(whole)
     names = [name for table in tables for name in table.names]
     links = np.concatenate([np.empty(0), *(table.links for table in tables)])
@@ -43,17 +43,17 @@ def summary(record: Trainable, own: list[Own], source: Source, level: float) -> 
     for i, slot in enumerate(whole.slots):
         if slot.rest is not None:
             frozen[slot.rest] |= frozen[i]
-    held = ~frozen & np.array([slot.inertia == 1 for slot in likelihood.coordinates.origin.slots])
+    held = ~frozen & np.array([slot.inertia == 1 for slot in surface.coordinates.origin.slots])
     spans = _spans(estimates, links)
     extreme = held[slots] | (spans <= np.where(links == LOGIT, NEGLIGIBLE, 0))
     alone = np.array([np.shape(value)[-1:] == (1,) for value in values_of(whole)])[slots] & (estimates == 1)
     notes = np.select([frozen[slots], alone & extreme, extreme], [FROZEN, FIXED, BOUNDARY], "").astype(object)
     errors, open_ = np.full(len(names), np.nan), np.flatnonzero(notes == "")
     with np.errstate(all="ignore"):
-        jacobian, there = _jacobian(likelihood, tables, found, open_)
+        jacobian, there = _jacobian(surface, tables, found, open_)
         errors[open_] = np.linalg.norm(jacobian @ found.root, axis=1)
         notes[open_] = _notes(jacobian, errors[open_], _spans(there, links[open_]), links[open_], found)
-        notes[open_[_singular(likelihood, found, names, slots)[open_]]] = BOUNDARY
+        notes[open_[_singular(surface, found, names, slots)[open_]]] = BOUNDARY
         resolution = np.zeros(len(names))
         resolution[open_] = np.abs(jacobian) @ found.steps * 100 * ALIKE
         notes[_identical(whole, names, estimates, resolution) & np.isin(notes, ["", NO_MAXIMUM])] = (
@@ -84,14 +84,14 @@ def _moved(values: Float64Array, links: np.ndarray, by: Float64Array) -> Float64
 
 
 def _jacobian(
-    likelihood: Likelihood, tables: list[Entries], found: Uncertainty, rows: np.ndarray
+    surface: Surface, tables: list[Entries], found: Uncertainty, rows: np.ndarray
 ) -> tuple[Float64Array, Float64Array]:
     """(rows, coordinates), and those entries' values, where the information was measured."""
 
     def read(vector: Float64Array) -> Float64Array:
-        return _read(tables, likelihood.record(vector))[rows]
+        return _read(tables, surface.record(vector))[rows]
 
-    jacobian = np.zeros((len(rows), likelihood.size))
+    jacobian = np.zeros((len(rows), surface.size))
     for i, step in enumerate(np.diag(found.steps)):
         up, down = found.vector + step, found.vector - step
         jacobian[:, i] = (read(up) - read(down)) / (up[i] - down[i])
@@ -116,12 +116,12 @@ def _notes(
     return np.select(list(reasons.values()), list(reasons), "")
 
 
-def _singular(likelihood: Likelihood, found: Uncertainty, names: list[str], slots: np.ndarray) -> np.ndarray:
+def _singular(surface: Surface, found: Uncertainty, names: list[str], slots: np.ndarray) -> np.ndarray:
     """Which entries belong to a covariance matrix that is on its boundary."""
     singular = np.zeros(len(names), bool)
-    for (slot, *_), _, part in likelihood.coordinates.tables:
-        if isinstance(likelihood.whole.slots[slot].domain, Covariance):
-            d = likelihood.whole.values[slot].shape[-1]
+    for (slot, *_), _, part in surface.coordinates.tables:
+        if isinstance(surface.whole.slots[slot].domain, Covariance):
+            d = surface.whole.values[slot].shape[-1]
             each = found.bound[part].reshape(-1, size := d * (d + 1) // 2).any(axis=1)
             singular[slots == slot] = each.repeat(size)
     return singular

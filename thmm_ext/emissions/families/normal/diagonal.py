@@ -130,6 +130,10 @@ class DiagonalNormals(Gaussians):
         bank = self._bank(dtype).compiled
         return Moments(bank.centres, bank.moments(sums))
 
+    def derivatives(self, statistics: Moments) -> dict[str, Float64Array]:
+        count, first, second = statistics.sums.transpose(2, 0, 1)  # in float64 the centres are the means
+        return {"means": first / self.covs, "covs": (second / self.covs - count) / (2 * self.covs)}
+
     def needs_float64(self, statistics: Moments) -> bool:
         # A mean that moves ten of its new deviations leaves two digits fewer for the variance.
         count, first, second = statistics.sums.transpose(2, 0, 1)

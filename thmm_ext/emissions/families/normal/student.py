@@ -28,6 +28,7 @@ class StudentTs(InTorch, DiagonalNormals):
     DISTRIBUTIONS = (StudentT,)
     PARAMETERS = DiagonalNormals.PARAMETERS | {"dofs": None}
     DRAWS_COLUMNS = False
+    derivatives: Any = None
     dofs: Float64Array  # (columns, 1)
 
     def shape(self, name: str, parameters: Parameters) -> tuple[int, ...]:

@@ -1,47 +1,29 @@
 """The log-likelihood of some data, as a function of one vector of a model's free parameters."""
 
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from thmm_ext.emissions.own_parameters import Own
-from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array
+from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.threads import stop_if_interrupted
-from thmm_ext.inference.validation import as_batch
 from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.parameters.domains import REAL, Covariance
 from thmm_ext.parameters.modules import copied
 from thmm_ext.parameters.record import Slot
 from thmm_ext.training.em import Trainable
-from thmm_ext.training.sources import Source
+from thmm_ext.training.sources import Source, in_float64
 
 MOST_PARAMETERS, MOST_OWN = 1000, 50
 JITTER = 1e-12  # of a singular covariance's variances, which gives it coordinates
 
 
-class InFloat64(Source):
-    """Differences of float32 scores would be rounding error."""
-
-    def __init__(self, source: Source, n_features: int | None) -> None:
-        self.source, self.n_features = source, n_features
-
-    def map(self, function: Any) -> Any:
-        return self.source.map(partial(_in_float64, function, self.n_features))
-
-
-def _in_float64(function: Any, n_features: int | None, batch: Batch) -> Any:
-    batch = as_batch(batch, n_features)
-    return function(replace(batch, frames=batch.frames.astype(FLOAT64, copy=False)))
-
-
-class Likelihood:
+class Surface:
     """Parameters that are invalid, or that make the data impossible, give -inf and a gradient of NaN."""
 
     def __init__(self, record: Trainable, own: list[Own], source: Source) -> None:
-        self.source, self.own = InFloat64(source, record.n_features), dict(enumerate(own, len(record.slots)))
+        self.source, self.own = in_float64(source, record.n_features), dict(enumerate(own, len(record.slots)))
         # The attributes of modules get slots after the others, which `record` copies to the modules.
         slots = tuple(Slot(each.name, each.path, each.domain, 0.0, False, False, None) for each in own)
         self.whole = record.extended(slots, [each.value for each in own])
