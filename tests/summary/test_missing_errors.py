@@ -57,6 +57,14 @@ def test_a_variance_at_its_floor_is_on_a_boundary():
     assert notes(table, r"2\].covs") == {"on a boundary"} and notes(table, r"[01]\].covs") == {""}
 
 
+@pytest.mark.parametrize("covariance_type", ["diag", "full"])
+def test_so_is_one_at_the_floor_of_rounded_data(covariance_type):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.normal(0, 0.2, (100, 2)), rng.normal(9, 2, (100, 2))]).round()[None]
+    table = checked(te.TemporalHMM.gaussian(2, covariance_type=covariance_type, random_state=0).fit(x), x)
+    assert notes(table, r"0\].covs") == {"on a boundary"} and notes(table, r"1\].covs|means") == {""}
+
+
 def test_a_level_that_does_not_move_is_on_a_boundary():
     x = np.random.default_rng(0).normal(size=101)
     table = checked(local_level().fit(x := np.diff(x)), x)

@@ -11,9 +11,7 @@ import numpy as np
 import torch
 
 from thmm_ext.inference.batch import Float64Array
-from thmm_ext.models.markov.stationary import Elimination, stationary, tracked_stationary
-
-__all__ = ["stationary"]
+from thmm_ext.models.markov.stationary import Elimination, tracked_stationary
 
 
 def require_endless(topology: str, ends: Any, normalized: bool) -> None:

@@ -86,7 +86,7 @@ class _Measurement:
         here, slots = self.surface.value(self.vector), self.surface.slots
         for i, axis in enumerate(self.axes):
             value, logarithmic = abs(self.vector[i]), self.powers[i] > 0
-            step = 0.01 if logarithmic else min(1e-3 * value, 1e-3) or 1e-6
+            step = 0.01 if logarithmic else min(max(1e-3 * value, 1e-9), 1e-3)
             if i and found[i - 1] and slots[i - 1] == slots[i] and self.powers[i - 1] == self.powers[i]:
                 step = PROBE * scales[i - 1]
             shortest, longest = 200 * np.spacing(value), 0.5 if logarithmic else np.inf
@@ -156,12 +156,17 @@ class _Measurement:
         return basis, basis.T @ np.nan_to_num(rows) @ basis, basis.T @ np.nan_to_num(slope), at_rest
 
     def _floored(self, gradient: Float64Array) -> np.ndarray:
-        """Which variances the likelihood would lower, but training does not."""
-        slots, frames = self.surface.whole.slots, self.surface.statistics["frames"]
-        variances = np.array(["cov" in slots[i].name for i in self.surface.slots], bool)
-        pressed = variances & (self.powers > 0) & ((gradient + self.prior_slope) * self.steps / STEP < -0.02)
-        # Without a floor, EM moves a log variance by at least twice its gradient for each frame.
-        return pressed & (self.surface.em_step() > 0.01 * gradient / frames) if pressed.any() else pressed
+        """Which variances the likelihood would lower, but training does not, with the rest of their matrices."""
+        surface = self.surface
+        variances = np.array(["cov" in surface.whole.slots[i].name for i in surface.slots], bool)
+        pull = -(gradient + self.prior_slope) * self.steps / STEP
+        if not (pressed := variances & (self.powers > 0) & (pull > 0.02)).any():
+            return pressed
+        # Without a floor, EM moves a log variance by at least twice its gradient for each frame, and gains about
+        # pull² / 2. Some floors belong to a fit and not to the model, and show only in how little the fit gained.
+        still = surface.em_step() > 0.01 * gradient / surface.statistics["frames"]
+        floored = pressed & (still | (pull**2 > 0.01 + 100 * surface.last_gain()))
+        return np.isin(surface.matrices, surface.matrices[floored])
 
     def _climb(self, directions: Float64Array) -> float:
         """Go to the maximum along these directions, and return the gain."""

@@ -12,6 +12,7 @@ from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.parameters.domains import REAL, Covariance
 from thmm_ext.parameters.modules import copied
 from thmm_ext.parameters.record import Slot
+from thmm_ext.training.convergence import History
 from thmm_ext.training.em import Trainable
 from thmm_ext.training.sources import Source, in_float64
 
@@ -22,7 +23,8 @@ JITTER = 1e-12  # of a singular covariance's variances, which gives it coordinat
 class Surface:
     """Parameters that are invalid, or that make the data impossible, give -inf and a gradient of NaN."""
 
-    def __init__(self, record: Trainable, own: list[Own], source: Source) -> None:
+    def __init__(self, record: Trainable, own: list[Own], source: Source, history: History | None) -> None:
+        self._history = history
         self.source, self.own = in_float64(source, record.n_features), dict(enumerate(own, len(record.slots)))
         # The attributes of modules get slots after the others, which `record` copies to the modules.
         slots = tuple(Slot(each.name, each.path, each.domain, 0.0, False, False, None) for each in own)
@@ -35,6 +37,12 @@ class Surface:
                 slot,
                 _powers(self.whole.slots[slot], self.whole.values[slot]),
             )
+        # For each coordinate, the first of its covariance matrix, or else itself.
+        self.matrices = np.arange(self.size)
+        for (slot, *_), _, part in self.coordinates.tables:
+            if isinstance(self.whole.slots[slot].domain, Covariance):
+                d = self.whole.values[slot].shape[-1]
+                self.matrices[part] -= np.arange(part.stop - part.start) % (d * (d + 1) // 2)
         self.by_scores = np.flatnonzero(self.slots >= len(record.slots))  # they have no exact gradient
         for size, most, whose in (
             (self.size, MOST_PARAMETERS, "model has"),
@@ -92,6 +100,17 @@ class Surface:
             return self.record(vector).log_prior(self._statistics())
         except ValueError:  # a tie that EM cannot train
             return 0.0
+
+    def last_gain(self) -> float:
+        """That of the last iteration, if EM converged on this data with parts that can collapse; otherwise inf."""
+        if self._history is None or not (self._history.converged and self.whole.root.has("narrows")):
+            return np.inf
+        gain, now = float(np.ptp(self._history.objective[-2:])), self.statistics["log_likelihood"]
+        return (
+            gain
+            if abs(now + self.log_prior(self.start) - self._history.objective[-1]) < 0.05 + gain
+            else np.inf
+        )
 
     def em_step(self) -> Float64Array:
         """The change that one more iteration would make; NaN where that is not known."""

@@ -22,6 +22,7 @@ from thmm_ext.models.summary.entries import (
 from thmm_ext.models.summary.information import WIDEST, Uncertainty, uncertainty
 from thmm_ext.models.summary.surface import Surface
 from thmm_ext.parameters.domains import Covariance
+from thmm_ext.training.convergence import History
 from thmm_ext.training.em import Trainable
 from thmm_ext.training.sources import Source
 
@@ -31,8 +32,10 @@ NEGLIGIBLE = 1e-8  # a probability this close to 0 or 1 is on the boundary
 ALIKE = 1e-4  # states whose parameters differ by less, in scales, are the same
 
 
-def summary(record: Trainable, own: list[Own], source: Source, level: float) -> pd.DataFrame:
-    surface = Surface(record, own, source)
+def summary(
+    record: Trainable, own: list[Own], source: Source, history: History | None, level: float
+) -> pd.DataFrame:
+    surface = Surface(record, own, source, history)
     whole, found = surface.whole, uncertainty(surface)
     tables = entries_of(whole)
     names = [name for table in tables for name in table.names]
@@ -53,7 +56,7 @@ def summary(record: Trainable, own: list[Own], source: Source, level: float) -> 
         jacobian, there = _jacobian(surface, tables, found, open_)
         errors[open_] = np.linalg.norm(jacobian @ found.root, axis=1)
         notes[open_] = _notes(jacobian, errors[open_], _spans(there, links[open_]), links[open_], found)
-        notes[open_[_singular(surface, found, names, slots)[open_]]] = BOUNDARY
+        notes[open_[_singular(surface, found, slots)[open_]]] = BOUNDARY
         resolution = np.zeros(len(names))
         resolution[open_] = np.abs(jacobian) @ found.steps * 100 * ALIKE
         notes[_identical(whole, names, estimates, resolution) & np.isin(notes, ["", NO_MAXIMUM])] = (
@@ -116,14 +119,12 @@ def _notes(
     return np.select(list(reasons.values()), list(reasons), "")
 
 
-def _singular(surface: Surface, found: Uncertainty, names: list[str], slots: np.ndarray) -> np.ndarray:
-    """Which entries belong to a covariance matrix that is on its boundary."""
-    singular = np.zeros(len(names), bool)
+def _singular(surface: Surface, found: Uncertainty, slots: np.ndarray) -> np.ndarray:
+    """Which entries belong to a covariance matrix that is on its boundary. It has as many as coordinates."""
+    singular, bound = np.zeros(len(slots), bool), np.isin(surface.matrices, surface.matrices[found.bound])
     for (slot, *_), _, part in surface.coordinates.tables:
         if isinstance(surface.whole.slots[slot].domain, Covariance):
-            d = surface.whole.values[slot].shape[-1]
-            each = found.bound[part].reshape(-1, size := d * (d + 1) // 2).any(axis=1)
-            singular[slots == slot] = each.repeat(size)
+            singular[slots == slot] = bound[part]
     return singular
 
 
