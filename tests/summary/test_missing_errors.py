@@ -54,13 +54,13 @@ def test_a_variance_at_its_floor_is_on_a_boundary():
     x = X.copy()
     x[0, 100:140] = 20
     table = checked(te.TemporalHMM(normals(0, 8, 20), **EXACT).fit(x), x)
-    assert notes(table, r"2\].covs") == {"on a boundary"} and notes(table, r"[01]\].covs") == {""}
+    assert notes(table, r"2\]\.") == {"on a boundary"} and notes(table, r"[01]\]\.") == {""}
 
 
 @pytest.mark.parametrize("covariance_type", ["diag", "full"])
 def test_so_is_one_at_the_floor_of_rounded_data(covariance_type):
     rng = np.random.default_rng(0)
-    x = np.concatenate([rng.normal(0, 0.2, (100, 2)), rng.normal(9, 2, (100, 2))]).round()[None]
+    x = np.concatenate([rng.normal(0, 0.3, (100, 2)), rng.normal(9, 2, (100, 2))]).round()[None]
     table = checked(te.TemporalHMM.gaussian(2, covariance_type=covariance_type, random_state=0).fit(x), x)
     assert notes(table, r"0\].covs") == {"on a boundary"} and notes(table, r"1\].covs|means") == {""}
 
@@ -86,6 +86,11 @@ def test_a_free_basis_leaves_what_does_not_depend_on_it(tol):
     names = ["transition_matrices[0, 0]", "observation_covariance[0, 0]"]
     assert notes(pinned, ".") == {"", "frozen"} and notes(free.drop(names), ".") == {"not identified"}
     assert_allclose(free.loc[names, "std_error"], pinned.loc[names, "std_error"], rtol=0.02)
+
+
+def test_one_sequence_does_not_identify_an_ldms_first_state():
+    table = checked(te.LinearDynamicModel(1, random_state=0).fit(X), X)
+    assert notes(table, "initial") == {"not identified"} and notes(table, "transition_matrices") == {""}
 
 
 @pytest.mark.parametrize("other", [3 * X + 1, 1e-3 * X, 1e6 * X])

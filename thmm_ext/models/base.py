@@ -246,7 +246,7 @@ class SequenceModel(Distribution):
             )
         own = [each for _, found in own_parameters(parameters, self._origins) for each in found]
         source = as_source(X, parameters.n_features, sample_weight, priors, self.columns or UNNAMED)
-        return summary(parameters.relaxed(source), own, source, self.history, level)
+        return summary(parameters, own, source, self.history, level)
 
     def likelihood(self, X: Any, sample_weight: Any = None, priors: Any = None) -> Likelihood:
         """The log-likelihood of `X` as a function of tensors, for a sampler such as Pyro's or an optimiser.

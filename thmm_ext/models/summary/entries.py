@@ -71,6 +71,16 @@ def by_part(names: list[str]) -> list[int]:
     return sorted(range(len(names)), key=parts.__getitem__)
 
 
+def locations(names: list[str], variances: np.ndarray) -> np.ndarray:
+    """Which entries give the means of the features whose variances are in these rows."""
+    patterns = []
+    for row in variances:
+        if match := re.fullmatch(r"(.*)covs(?:\[(\d+).*)?", names[row]):
+            feature = match[2] or r"\d+"
+            patterns.append(rf"{re.escape(match[1])}(means\[|bias\[|coefficients\[\d+, ){feature}\b")
+    return np.array([any(re.match(pattern, name) for pattern in patterns) for name in names], bool)
+
+
 def siblings(names: list[str], holders: set[str]) -> list[list[list[int]]]:
     """Groups of the distributions of one of these holders that have the same kinds of entries: the rows of each."""
     parts: dict[tuple[str, str], dict[str, int]] = {}

@@ -30,6 +30,7 @@ class Uncertainty(NamedTuple):
     root: Float64Array  # the covariance is root @ root.T
     flat: Float64Array  # directions along which the likelihood does not fall, each at least a standard error long
     bound: np.ndarray  # (coordinates,): which lie on a boundary
+    collapsed: np.ndarray  # those of them that are variances of frames with next to no spread
     at_maximum: bool
 
 
@@ -45,7 +46,11 @@ class _Measurement:
         self.scales, self.responds = self._scales()
         self.steps = STEP * np.where(self.powers > 0, np.minimum(self.scales, 1), self.scales)
         self.prior_slope, self.prior_curvature = self._prior()
-        self.bound, self.free = np.zeros(size, bool), np.ones(size, bool)
+        self.bound, self.collapsed, self.free = (
+            np.zeros(size, bool),
+            np.zeros(size, bool),
+            np.ones(size, bool),
+        )
 
     def run(self) -> Uncertainty:
         """Away from the very maximum, a direction that changes nothing has a curvature of the gradient's size.
@@ -76,7 +81,7 @@ class _Measurement:
     def _result(self, root: Float64Array, flat: Float64Array, top: bool) -> Uncertainty:
         idle = ~self.free & ~self.bound
         flat = np.hstack([flat, (self.axes * self.steps / STEP)[:, idle]])
-        return Uncertainty(self.vector, self.steps, root, flat, self.bound, top)
+        return Uncertainty(self.vector, self.steps, root, flat, self.bound, self.collapsed, top)
 
     # Scales
 
@@ -145,7 +150,9 @@ class _Measurement:
         # Near a bound the likelihood is linear in the parameter, so slope and curvature in its log are alike.
         pull = np.abs(gradient) * self.powers / np.abs(own)
         linear = (pull > 0.75) & ((pull < 1.3) | (np.abs(gradient) > 1e-6)) & (np.abs(slope) < SHORT)
-        self.bound |= bounded & (linear | (first and self._floored(gradient)))
+        floored = first and self._floored(gradient)
+        self.bound |= (bounded & linear) | floored
+        self.collapsed |= floored & (pull > 1000)
         measured = np.abs(own) * self.scales**2
         usable = np.isfinite(rows).all(axis=1) & (~bounded | (np.abs(own) > WIDEST**-2))
         if first:
@@ -210,5 +217,7 @@ class _Measurement:
             information[:k, k:] = information[k:, :k].T
             information = (information + information.T) / 2
         units = np.where(scales > 0, scales, 1)[:, None]
-        level = units * np.linalg.qr(np.hstack(flat) / units)[0] / np.sqrt(soft)
-        return root, np.hstack([level, *rising])
+        level = np.hstack(flat) / units / STEP
+        # Each is known to be flat for as far as it was followed, but its direction only so exactly.
+        followed = level * np.minimum(1 / (soft * np.linalg.norm(level, axis=0)), 1)
+        return root, np.hstack([units * np.linalg.qr(level)[0] / np.sqrt(soft), units * followed, *rising])

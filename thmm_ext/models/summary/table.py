@@ -16,12 +16,13 @@ from thmm_ext.models.summary.entries import (
     by_part,
     entries_of,
     indexed,
+    locations,
     siblings,
     values_of,
 )
-from thmm_ext.models.summary.information import WIDEST, Uncertainty, uncertainty
+from thmm_ext.models.summary.information import STEP, WIDEST, Uncertainty, uncertainty
 from thmm_ext.models.summary.surface import Surface
-from thmm_ext.parameters.domains import Covariance
+from thmm_ext.parameters.domains import Covariance, Simplex
 from thmm_ext.training.convergence import History
 from thmm_ext.training.em import Trainable
 from thmm_ext.training.sources import Source
@@ -35,39 +36,46 @@ ALIKE = 1e-4  # states whose parameters differ by less, in scales, are the same
 def summary(
     record: Trainable, own: list[Own], source: Source, history: History | None, level: float
 ) -> pd.DataFrame:
-    surface = Surface(record, own, source, history)
-    whole, found = surface.whole, uncertainty(surface)
-    tables = entries_of(whole)
-    names = [name for table in tables for name in table.names]
+    surface = Surface(record.relaxed(source), own, source, history)
+    found, tables = uncertainty(surface), entries_of(surface.whole)
+    names, estimates = [name for table in tables for name in table.names], _read(tables, surface.whole)
     links = np.concatenate([np.empty(0), *(table.links for table in tables)])
-    slots = np.repeat([table.slot for table in tables], [len(table.names) for table in tables]).astype(int)
-    estimates = _read(tables, whole)
-    frozen = np.array([slot.inertia == 1 for slot in whole.slots])
-    for i, slot in enumerate(whole.slots):
-        if slot.rest is not None:
-            frozen[slot.rest] |= frozen[i]
-    held = ~frozen & np.array([slot.inertia == 1 for slot in surface.coordinates.origin.slots])
-    spans = _spans(estimates, links)
-    extreme = held[slots] | (spans <= np.where(links == LOGIT, NEGLIGIBLE, 0))
-    alone = np.array([np.shape(value)[-1:] == (1,) for value in values_of(whole)])[slots] & (estimates == 1)
-    notes = np.select([frozen[slots], alone & extreme, extreme], [FROZEN, FIXED, BOUNDARY], "").astype(object)
-    errors, open_ = np.full(len(names), np.nan), np.flatnonzero(notes == "")
+    slots = np.array([table.slot for table in tables for _ in table.names], np.int64)
+    spans, notes = _spans(estimates, links), _slot_notes(record, surface)[slots]
+    notes[(notes == "") & (spans <= np.where(links == LOGIT, NEGLIGIBLE, 0))] = BOUNDARY
+    errors, scales, rows = np.full(len(names), np.nan), np.zeros(len(names)), np.flatnonzero(notes == "")
     with np.errstate(all="ignore"):
-        jacobian, there = _jacobian(surface, tables, found, open_)
-        errors[open_] = np.linalg.norm(jacobian @ found.root, axis=1)
-        notes[open_] = _notes(jacobian, errors[open_], _spans(there, links[open_]), links[open_], found)
-        notes[open_[_singular(surface, found, slots)[open_]]] = BOUNDARY
-        resolution = np.zeros(len(names))
-        resolution[open_] = np.abs(jacobian) @ found.steps * 100 * ALIKE
-        notes[_identical(whole, names, estimates, resolution) & np.isin(notes, ["", NO_MAXIMUM])] = (
-            NOT_IDENTIFIED
+        jacobian, there = _jacobian(surface, tables, found, rows)
+        errors[rows] = np.linalg.norm(jacobian @ found.root, axis=1)
+        scales[rows] = np.abs(jacobian) @ found.steps / STEP
+        notes[rows] = _notes(jacobian, errors[rows], _spans(there, links[rows]), links[rows], found)
+        notes[rows[_singular(surface, found, slots)[rows]]] = BOUNDARY
+        collapsed = rows[jacobian[:, found.collapsed].any(axis=1) & (links[rows] == LOG)]
+        notes[locations(names, collapsed) & (notes == "")] = (
+            BOUNDARY  # their errors would be the floor's, not the data's
         )
+        twins = _identical(surface.whole, names, estimates, ALIKE * scales)
+        notes[twins & np.isin(notes, ["", NO_MAXIMUM])] = NOT_IDENTIFIED
         errors[notes != ""] = np.nan
-        lower, upper = (
-            _moved(estimates, links, z * errors / spans) for z in ndtri([(1 - level) / 2, (1 + level) / 2])
-        )
+        reach = ndtri((1 + level) / 2) * errors / spans
+        lower, upper = _moved(estimates, links, -reach), _moved(estimates, links, reach)
     columns = {"estimate": estimates, "std_error": errors, "lower": lower, "upper": upper, "note": notes}
     return pd.DataFrame(columns, pd.Index(names, name="parameter")).iloc[by_part(names)]
+
+
+def _slot_notes(record: Trainable, surface: Surface) -> np.ndarray:
+    """Why all the entries of a slot have no error, or ""."""
+    notes, values = np.full(len(surface.whole.slots), "", object), values_of(surface.whole)
+    for i, slot in enumerate(record.slots):
+        if slot.inertia == 1:
+            notes[[i] if slot.rest is None else [i, slot.rest]] = FROZEN
+        elif surface.whole.slots[i].inertia == 1:  # a fit to this data does not take it from the likelihood
+            notes[i] = NOT_IDENTIFIED
+        elif surface.coordinates.origin.slots[i].inertia == 1:
+            notes[i] = BOUNDARY
+        elif isinstance(slot.domain, Simplex) and values[i].shape[-1] == 1:
+            notes[i] = FIXED if slot.rest is None or values[slot.rest] is None else ""
+    return notes
 
 
 def _read(tables: list[Entries], record: Any) -> Float64Array:
