@@ -50,6 +50,7 @@ def measure(case, seeds, peer_seeds):
 
 def main():
     import optimum_hmm_cases
+    import optimum_ldm_cases
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("series", type=Path)
@@ -60,7 +61,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
-    cases = optimum_hmm_cases.cases(options.series)
+    cases = optimum_hmm_cases.cases(options.series) | optimum_ldm_cases.cases(options.series)
     rows = {}
     print(
         "| problem | best | ours reach it | the peer's search | ms | the peer's ms | ratio |\n|---|"

@@ -146,7 +146,7 @@ class LinearParameters(Trainable):
         return new._with(first_state.widened(self.system.parameters, statistics, new._constraints()))
 
     def ordered(self, given: Self, sample: Batch) -> tuple[Self, Any]:
-        """After a default fit, in the standard basis, unless a parameter or a floor ties the states to the one that they have."""
+        """After a default fit, in the standard basis, unless a parameter or a floor ties the states to theirs."""
         used, effort = range(self._n_used), Effort.of(settings := self.root.settings, self.climbs)
         if effort.tol != AUTO or not effort.unhurried:
             return self, None
