@@ -4,6 +4,7 @@ and in which variances are 0."""
 from functools import cached_property
 
 import numpy as np
+from scipy.ndimage import gaussian_filter1d
 
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.kalman.system import Matrices
@@ -31,31 +32,36 @@ class Proposals:
         if "observation_matrices" not in given and sample.n_features > 1:
             self.kinds[1:2] = [self.following, self.variances, self.following]
         self._count = 0
-        self._turns = list[int]()
+        self._turns = dict[str, list[int]]()
 
     def enough(self) -> tuple[int, int]:
         """How many starts a search needs at least, and how many of them should agree on the best maximum."""
         d, n = self.first.observation_matrices.shape
         if self.kinds == [self.variances]:
-            return n + 2 * d + 1, 2
-        return (2 + 3 * d, 3) if n == 1 else (20, 4)
+            return 2 * n + d + 1, 2
+        return (2 + 3 * d, 3) if n == 1 else (10 * n, 4)
 
     def __next__(self) -> Matrices:
         self._count += 1
         return self.kinds[(self._count - 1) % len(self.kinds)]()._replace(**self.given)
 
-    def _leader(self, count: int) -> int:
+    def _turn(self, kind: str, count: int) -> int:
         """One of so many, each of which has its turn before any has another."""
-        self._turns = self._turns or self.rng.permutation(count).tolist()
-        return self._turns.pop() % count
+        self._turns[kind] = self._turns.get(kind) or self.rng.permutation(count).tolist()
+        return self._turns[kind].pop()
 
     def variances(self) -> Matrices:
         """The usual coefficients, with the noise shared out anew among states and channels."""
         Q, R = self.first.transition_covariance, self.first.observation_covariance
-        logs = self.rng.uniform(-3.5, -1, len(Q) + len(R))
-        if len(R) > 1:
-            logs[len(Q) :] *= self.rng.random(len(R)) < 1 / len(R)
-        logs[self._count % (len(Q) + 1) if len(R) == 1 else self.rng.integers(len(Q))] = 0
+        n, d, logs = len(Q), len(R), self.rng.uniform(-3.5, -1, len(Q) + len(R))  # of factors on deviations
+        turn = self._turn("variances", 2 * n + d)
+        if turn >= n + d:  # one state with next to no noise
+            logs[:] = np.where(np.arange(n + d) == turn - n - d, -7, 0)
+        elif d == 1 or turn < n:  # one source of noise that leads
+            logs[turn] = 0
+            logs[n:] *= d == 1
+        else:  # one channel with little noise
+            logs *= np.arange(n + d) == turn
         states, channels = np.split(np.exp(logs), [len(Q)])
         return self.first._replace(
             transition_covariance=Q * states * states[:, None],
@@ -66,7 +72,7 @@ class Proposals:
         """States that are guessed from a few of the channels."""
         d, n = self.first.observation_matrices.shape
         order = self.rng.permutation(d)
-        chosen = np.unique([self._leader(d), *order[: self.rng.integers(n - 1, n + 1) if n > 1 else 0]])
+        chosen = np.unique([self._turn("following", d), *order[: self.rng.integers(n - 1, n + 1) if n > 1 else 0]])
         return start.regressions(self.channels, self.sample, n, self.given, self.rng, self.initial, chosen)
 
     def modes(self) -> Matrices:
@@ -80,8 +86,8 @@ class Proposals:
                 cosine, sine = size * np.cos(angle), size * np.sin(angle)
                 F[k : k + 2, k : k + 2] = [[cosine, -sine], [sine, cosine]]
                 visible[k : k + 2], k = np.sqrt(1 - size**2) / 2, k + 2
-            elif kind > 0.75 and k + 1 == n:
-                F[k, k], visible[k], k = -(size**3), np.sqrt(1 - size**6) / 2, k + 1
+            elif kind > 0.7 and k + 1 == n:
+                F[k, k], visible[k], k = -size, np.sqrt(1 - size**2) / 4, k + 1
             else:
                 F[k, k], visible[k], k = size, (1 - size**2) ** rng.uniform(0, 0.5), k + 1
         H = np.sqrt(noise)[:, None] * rng.standard_normal((d, n)) * visible
@@ -102,7 +108,8 @@ class Proposals:
 
     @cached_property
     def _peaks(self) -> Float64Array:
-        """Probabilities of the frequencies above 0, by the periodogram."""
+        """Probabilities of the frequencies above 0, by the periodogram and by how far it stands above its surroundings."""
         frames = self.channels.frames[:PERIODOGRAM_FRAMES] / np.sqrt(self.channels.variance)
         power = (np.abs(np.fft.rfft(frames, 4 * len(frames), axis=0)[1:]) ** 2).sum(axis=1) + 1e-12
-        return power**3 / (power**3).sum()
+        peaks = np.array([power, power / gaussian_filter1d(power, len(power) / 20)]) ** 3
+        return (peaks / peaks.sum(axis=1, keepdims=True)).mean(axis=0)
