@@ -8,6 +8,8 @@ from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.kalman.system import COVARIANCES, FIRST_STATE, NAMES, Matrices, eigh, factor
 from thmm_ext.models.ldm.update import whitener
 
+MOST_FOR_RANKS = 20  # states. The ranks cost n⁶
+
 
 def changed(parameters: Matrices, A: Float64Array, centre: Float64Array) -> Matrices:
     """The same model, of the state A (z - centre)."""
@@ -53,11 +55,8 @@ def n_identified(parameters: Matrices, fixed: Collection[str], diagonal: bool, i
     unused = FIRST_STATE if initial else ()
     if not count:
         return 0
-    if (
-        set(fixed) <= set(unused) and free["transition_offsets"].all()
-    ):  # no need for the algebra, which costs n⁶
-        unseen = max(n - d, 0)
-        return count - (n * n + n + unseen * (unseen + 1) // 2 - diagonal * n * (n - 1) // 2)
+    if n > MOST_FOR_RANKS:
+        return count - _n_invariances(n, d, set(fixed) - set(unused), diagonal)
 
     typical = {}
     for name, value in parameters._asdict().items():
@@ -67,6 +66,18 @@ def n_identified(parameters: Matrices, fixed: Collection[str], diagonal: bool, i
     used = [(changes[i], free[name]) for i, name in enumerate(NAMES) if name not in unused]
     held = np.hstack([others, *(change[:, ~mask] for change, mask in used)])
     return count - (_rank(np.hstack([held, *(change[:, mask] for change, mask in used)])) - _rank(held))
+
+
+def _n_invariances(n: int, d: int, fixed: set[str], diagonal: bool) -> int:
+    """Their unknowns less the equations that hold the fixed parameters, as if those had no special structure."""
+    F, H, Q, _, b, offsets, m, P = (name in fixed for name in NAMES)
+    seen, triangle = min(n, d), n * (n + 1) // 2
+    shifts = n - n * (b + m) - seen * offsets
+    turns = max(n * n - F * (n * n - n) - H * n * seen + min(shifts, 0), 0)
+    trades = (n - seen) * (n - seen + 1) // 2
+    return max(shifts, 0) + max(
+        turns + trades - (triangle if Q else diagonal * (triangle - n)) - P * triangle, 0
+    )
 
 
 def _free_entries(parameters: Matrices, fixed: Collection[str], diagonal: bool) -> dict[str, np.ndarray]:

@@ -72,7 +72,9 @@ class Proposals:
         """States that are guessed from a few of the channels."""
         d, n = self.first.observation_matrices.shape
         order = self.rng.permutation(d)
-        chosen = np.unique([self._turn("following", d), *order[: self.rng.integers(n - 1, n + 1) if n > 1 else 0]])
+        chosen = np.unique(
+            [self._turn("following", d), *order[: self.rng.integers(n - 1, n + 1) if n > 1 else 0]]
+        )
         return start.regressions(self.channels, self.sample, n, self.given, self.rng, self.initial, chosen)
 
     def modes(self) -> Matrices:
