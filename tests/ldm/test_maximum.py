@@ -153,6 +153,24 @@ def test_a_start_from_one_sequence_is_not_certain(make):
     assert model.score([later]) > model.score([x[:10]]) - 15
 
 
+@pytest.mark.parametrize("options", [{}, {"inertia": 0.3}])
+def test_the_first_state_does_not_shrink_with_a_channel_that_has_no_noise(options):
+    x = MACRO[["tbilrate", "unemp", "infl"]].to_numpy()[None, 1:]
+    model = LinearDynamicModel(1, random_state=0, **options).fit(x)
+    assert model.initial_state_covariance > model.transition_covariance
+    assert model.score(x[:, :1]) < 0
+
+
+@pytest.mark.parametrize("fixed", [(), COEFFICIENTS[:1], COEFFICIENTS, NAMES[2:3], NAMES[4:]])
+@pytest.mark.parametrize("kind", ["full", "diag"])
+def test_the_formula_for_large_models_agrees_with_the_ranks(fixed, kind, monkeypatch):
+    F, H, _, _, *rest = random_parameters(np.random.default_rng(0), 4, 2)
+    model = build((F, H, np.diag([1, 2, 3, 4]), np.eye(2), *rest), fixed=fixed, covariance_type=kind)
+    by_ranks = model.n_parameters
+    monkeypatch.setattr("thmm_ext.models.ldm.basis.MOST_FOR_RANKS", 0)
+    assert model.n_parameters == by_ranks
+
+
 def test_many_sequences_give_the_likeliest_start():
     X = build(random_parameters(np.random.default_rng(0), 1, 2)).sample(30, 5, 0).numpy()
     model = LinearDynamicModel(1, random_state=0).fit(X)

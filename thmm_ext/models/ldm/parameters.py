@@ -30,7 +30,7 @@ FEW = 4  # sequences beyond the number of states, up to which they do not tell t
 
 
 class LinearParameters(Trainable):
-    strict: Any = None  # if `relaxed` made this record, the one that it was made from
+    strict: Any = None  # if `relaxed` made this record, the slots that it had before
     unanchored = False  # whether the first state then counts as diffuse
 
     @classmethod
@@ -135,14 +135,14 @@ class LinearParameters(Trainable):
         if max(count, weight) > n + FEW:
             return self
         if frames <= 3 * n * weight:
-            return self.replace(strict=self)
+            return self.replace(strict=self.slots)
         held = self.with_inertia(lambda _, slot: 1.0 if slot.name in FIRST_STATE else slot.inertia)
-        return held.replace(strict=self, unanchored=True)
+        return held.replace(strict=self.slots, unanchored=True)
 
     def hedged(self, statistics: Statistics, nats: float) -> Self:
         if not self.strict:
             return self
-        new = self.replace(slots=self.strict.slots, strict=None, unanchored=False)
+        new = self.replace(slots=self.strict, strict=None, unanchored=False)
         return new._with(first_state.widened(self.system.parameters, statistics, new._constraints()))
 
     def ordered(self, given: Self, sample: Batch) -> tuple[Self, Any]:
@@ -230,8 +230,7 @@ class LinearParameters(Trainable):
 
     @property
     def has_chart(self) -> bool:
-        """Inertia asks for EM's own steps."""
-        return len(self.fixed) < len(NAMES) and not self.root.scope.inertia
+        return len(self.fixed) < len(NAMES)
 
     def chart(self, statistics: Statistics) -> LinearChart:
         return LinearChart(self, statistics, self._constraints(), self._marginal(statistics))
