@@ -31,7 +31,15 @@ def beside_statsmodels(x, peer_model, n_states, **options):
 
     def peer_score(found):
         peer_model.update(found)
-        names = "transition design selection state_cov obs_cov state_intercept obs_intercept".split()
+        names = (
+            "transition",
+            "design",
+            "selection",
+            "state_cov",
+            "obs_cov",
+            "state_intercept",
+            "obs_intercept",
+        )
         F, H, G, Q, R, b, d = (getattr(peer_model.ssm, name)[..., 0].real for name in names)
         R = R + np.diag(1e-12 * np.nanvar(x, axis=0))  # the peer's may be 0
         try:

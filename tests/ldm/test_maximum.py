@@ -186,10 +186,11 @@ def test_seeds_agree_on_the_basis_when_nothing_was_given(initial):
     assert_allclose(one.observation_matrices, two.observation_matrices, atol=0.02)
 
 
-def test_a_basis_that_the_user_chose_is_kept():
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_basis_that_the_user_chose_is_kept(seed):
     truth = random_parameters(np.random.default_rng(3), 2, 3)
     X, H = build(truth).sample(12, 30, 0), truth.observation_matrices * [1e-3, -1e3]
-    model = LinearDynamicModel(2, observation_matrices=H, random_state=0).fit(X)
+    model = LinearDynamicModel(2, observation_matrices=H, random_state=seed).fit(X)
     assert_array_equal(np.rint(np.log10(model.observation_matrices.norm(dim=0).numpy()) / 3), [-1, 1])
 
 

@@ -47,19 +47,18 @@ class LinearExplorer(Explorer[Any]):
             return []
         relaxed = first.relaxed(self.source)
         fewest, repeats = self.proposals.enough()
-        found: list[Maximum[Any]] = []
+        found, best = list[Maximum[Any]](), -np.inf
         for number in range(MOST_STARTS):
             with suppress(ValueError):  # a start that breaks down is one fewer
-                start = relaxed.restarted(next(self.proposals)) if number else relaxed
-                ascent = self._climb(start, found[0].score if found else -np.inf)
-                passes -= ascent.passes + 5
-                found = sorted(
-                    [*found, Maximum(ascent.point.objective, ascent.point.record)], key=lambda m: -m.score
-                )
-            hits = sum(maximum.score > found[0].score - SAME for maximum in found)
-            if passes < 0 or (number + 1 >= fewest and hits >= repeats):
+                ascent = self._climb(relaxed.restarted(next(self.proposals)) if number else relaxed, best)
+                found.append(Maximum(ascent.point.objective, ascent.point.record))
+                best, passes = max(best, found[-1].score), passes - ascent.passes - 5
+            winners = [maximum for maximum in found if maximum.score > best - SAME]
+            if passes < 0 or (number + 1 >= fewest and len(winners) >= repeats):
                 break
-        return found[:1] + [maximum for maximum in found if maximum.score < found[0].score - SAME][:1]
+        # The earliest winner, since the usual start stays closest to a basis that the user gave.
+        others = [maximum for maximum in found if maximum.score <= best - SAME]
+        return winners[:1] + sorted(others, key=lambda maximum: -maximum.score)[:1]
 
     def _climb(self, record: Any, best: float) -> Ascent:
         for _ in range(2):  # EM is the quicker far from a maximum

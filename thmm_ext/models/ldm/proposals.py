@@ -97,7 +97,9 @@ class Proposals:
         Q, P = np.eye(n), np.diag(1 / (1 - (F**2).sum(axis=1)))
         if (own := self.given.get("observation_matrices")) is not None:  # in a basis where H is that one
             inverse = np.linalg.pinv(own / np.sqrt(noise)[:, None]) / np.sqrt(noise)
-            basis = rng.standard_normal((n, n)) * np.abs(inverse @ H).max()
+            basis = (
+                rng.standard_normal((n, n)) * np.sqrt(self.first.transition_covariance.diagonal())[:, None]
+            )
             basis += inverse @ (H - own @ basis)
             F, Q, P = basis @ F @ np.linalg.pinv(basis), basis @ basis.T, basis @ P @ basis.T
         return Matrices(F, H, Q, R, np.zeros(n), self.channels.mean, np.zeros(n), P)
@@ -110,7 +112,7 @@ class Proposals:
 
     @cached_property
     def _peaks(self) -> Float64Array:
-        """Probabilities of the frequencies above 0, by the periodogram and by how far it stands above its surroundings."""
+        """Probabilities of the frequencies above 0, by the periodogram and by its height over its surroundings."""
         frames = self.channels.frames[:PERIODOGRAM_FRAMES] / np.sqrt(self.channels.variance)
         power = (np.abs(np.fft.rfft(frames, 4 * len(frames), axis=0)[1:]) ** 2).sum(axis=1) + 1e-12
         peaks = np.array([power, power / gaussian_filter1d(power, len(power) / 20)]) ** 3
