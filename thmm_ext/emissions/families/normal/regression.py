@@ -35,12 +35,7 @@ class Regressions(Gaussians):
     def regress(self, slopes: Float64Array, intercepts: Float64Array, noise: Float64Array) -> None:
         """(columns, d, order * d), (columns, d) and (columns, d, d)."""
         self.slopes, self.intercepts, self.noise = slopes, intercepts, noise
-        self.factors = np.empty_like(noise)
-        for k, cov in enumerate(noise):
-            try:
-                self.factors[k] = np.linalg.cholesky(cov)
-            except np.linalg.LinAlgError:
-                self.factors[k] = np.nan
+        self.factors = _cholesky(noise)
         deviations = np.sqrt(np.abs(diagonals(noise)))
         skew = np.abs(noise - noise.mT) > 1e-5 * deviations[:, :, None] * deviations[:, None]
         checked = self.factors.sum(axis=(1, 2)) + slopes.sum(axis=(1, 2)) + intercepts.sum(axis=1)
@@ -260,6 +255,14 @@ class Regressions(Gaussians):
 
     def linear_forms(self, known: int) -> list[list[Linear] | None]:
         return [[Linear(1.0, *form)] for form in zip(self.intercepts, self.slopes, self.noise, strict=True)]
+
+
+def _cholesky(covs: Float64Array) -> Float64Array:
+    """With NaN for each matrix that is not positive definite."""
+    try:
+        return np.linalg.cholesky(covs)
+    except np.linalg.LinAlgError:
+        return np.array([_cholesky(cov) for cov in covs]) if covs.ndim == 3 else np.full(covs.shape, np.nan)
 
 
 def _add_doubt(sums: Float64Array, places: IndexArray, precisions: Float64Array, weights: FloatArray) -> None:
