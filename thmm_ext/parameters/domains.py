@@ -14,12 +14,16 @@ from thmm_ext.parameters.probabilities import TOLERANCE, log
 class Chart(NamedTuple):
     """Coordinates for the values that have the same zeros, and other fixed entries, as one value."""
 
-    size: int
+    entries: np.ndarray  # for each coordinate, the entry of the flattened value that it stands for
     free: Callable[[Float64Array], Float64Array]  # a value's coordinates, (size,)
     bound: Callable[[Float64Array], Float64Array]  # the value at any coordinates
     pull: Callable[[Float64Array, Float64Array], Float64Array]  # a gradient by the value, as one by them
     logs: Any = False  # which coordinates are logs, of a scale or of odds
     odds: bool = False  # whether they are the log odds of a row's entries
+
+    @property
+    def size(self) -> int:
+        return len(self.entries)
 
 
 class Domain(Protocol):
@@ -50,7 +54,9 @@ class Interval:
             each = gradient[inside] * self.slope(at[inside])
             return each.sum(keepdims=True)[:size] if self.repeated else each
 
-        return Chart(size, lambda at: self.link(at[inside][:size]), bound, pull, self.low == 0)
+        return Chart(
+            np.flatnonzero(inside)[:size], lambda at: self.link(at[inside][:size]), bound, pull, self.low == 0
+        )
 
 
 def _logistic_slope(value: Float64Array) -> Float64Array:
@@ -87,7 +93,7 @@ class Covariance:
             by_root[diagonal] *= root[diagonal]
             return by_root[lower]
 
-        return Chart(int(lower.sum()), free, bound, pull, diagonal[lower])
+        return Chart(np.flatnonzero(lower), free, bound, pull, diagonal[lower])
 
 
 def _cholesky(covariance: Float64Array) -> Float64Array:
@@ -138,7 +144,7 @@ class Simplex:
             by_logs = np.where(movable, (gradient if self.logs else gradient * at).reshape(old.shape), 0.0)
             return by_logs[places] - np.exp(self._logs(at)[places] - mass[rows]) * by_logs.sum(axis=1)[rows]
 
-        return Chart(len(rows), free, bound, pull, True, True)
+        return Chart(np.flatnonzero(places), free, bound, pull, True, True)
 
 
 COVARIANCE, PROBABILITIES, LOG_PROBABILITIES = Covariance(), Simplex(), Simplex(logs=True)

@@ -1,7 +1,7 @@
 """Squared extrapolation of EM's steps (SQUAREM: Varadhan and Roland, 2008), in a record's free coordinates."""
 
 from collections.abc import Sequence
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 
@@ -12,6 +12,28 @@ GROWTH = 4.0  # of the longest step after each one that reaches it, and its shri
 FARTHEST = 3.0  # that one extrapolation moves a log odds or the log of a scale
 RAREST = -20.0  # log odds. Lower would gain nothing, and EM would take long to bring them back
 VISIBLE = -9.0  # log odds at which a probability's growth shows in the objective
+
+
+def step_length(ratio: Any, longest: Any) -> Any:
+    """From the ratio of two gains rather than from the vectors' norms, so that it ignores the data's units."""
+    return np.minimum(1 / (1 - np.sqrt(ratio)), longest)
+
+
+def next_longest(longest: Any, length: Any, kept: Any) -> Any:
+    """The limit on the next step's length, once this one has been kept or not."""
+    return np.where(
+        kept, np.where(length == longest, longest * GROWTH, longest), np.maximum(length / GROWTH, 2.0)
+    )
+
+
+def extrapolated(free: Coordinates[Any], vectors: Sequence[Float64Array], length: Any) -> Float64Array:
+    """Beyond three successive vectors. A length of 1 gives the last."""
+    first, second, third = vectors
+    step = first + 2 * length * (second - first) + length**2 * (third - 2 * second + first) - third
+    step[free.logs] = step[free.logs].clip(-FARTHEST, FARTHEST)
+    new = third + step
+    new[free.odds] = np.maximum(new[free.odds], np.minimum(third[free.odds], RAREST))
+    return new
 
 
 class Extrapolation(Generic[Record]):
@@ -28,21 +50,15 @@ class Extrapolation(Generic[Record]):
         return self._coordinates, [self._coordinates.vector(record) for record in path]
 
     def onward(self, path: Sequence[Record], ratio: float) -> Record | None:
-        """From three successive records, and the ratio of their gains. None if that would add nothing.
-
-        The step length comes from the gains rather than from the vectors' norms, so it ignores the data's units.
-        """
-        self.length = length = min(1 / (1 - np.sqrt(ratio)), self.longest)
-        if length < 1.5:
+        """From three successive records, and the ratio of their gains. None if that would add nothing."""
+        self.length = step_length(ratio, self.longest)
+        if self.length < 1.5:
             return None
         try:
-            free, (first, second, third) = self._vectors(path)
+            free, vectors = self._vectors(path)
         except ValueError:  # a singular covariance has no coordinates
             return None
-        step = first + 2 * length * (second - first) + length**2 * (third - 2 * second + first) - third
-        step[free.logs] = step[free.logs].clip(-FARTHEST, FARTHEST)
-        new = third + step
-        new[free.odds] = np.maximum(new[free.odds], np.minimum(third[free.odds], RAREST))
+        new = extrapolated(free, vectors, self.length)
         return free.record(new) if np.isfinite(new).all() else None
 
     def revived(self, path: Sequence[Record]) -> Record | None:
@@ -56,7 +72,4 @@ class Extrapolation(Generic[Record]):
         return free.record(np.where(rising, VISIBLE, last)) if rising.any() else None
 
     def judged(self, kept: bool) -> None:
-        if not kept:
-            self.longest = max(self.length / GROWTH, 2.0)
-        elif self.length == self.longest:
-            self.longest *= GROWTH
+        self.longest = float(next_longest(self.longest, self.length, kept))

@@ -1,9 +1,10 @@
 """How far a fit is from its maximum, and when it stops."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 NOISE = 2e-14  # of the objective: a change below this is rounding error
 SLOWEST = 1 - 1e-4  # the most that a ratio of successive gains is taken to be
@@ -42,15 +43,14 @@ class Stopping(NamedTuple):
     accelerated: bool = False
 
 
-def gain_ratio(objective: Sequence[float]) -> float:
-    """The last gain of plain EM over the one before. Near a maximum it tends to a constant below 1."""
-    earlier, last = objective[-2] - objective[-3], objective[-1] - objective[-2]
-    if last <= NOISE * abs(objective[-1]):
-        return 0.0
-    return min(last / earlier, SLOWEST) if earlier > 0 else SLOWEST
+def gain_ratio(objectives: Sequence[Any]) -> Any:
+    """The last gain of plain EM over the one before, for one run or several. Near a maximum it settles below 1."""
+    earlier, last = objectives[-2] - objectives[-3], objectives[-1] - objectives[-2]
+    ratio = np.minimum(last / np.maximum(earlier, 1e-200), SLOWEST)
+    return np.where(last > NOISE * np.abs(objectives[-1]), ratio, 0.0)[()]
 
 
-def gain_left(objective: Sequence[float], ratio: float) -> float:
+def gain_left(objectives: Sequence[Any], ratio: Any) -> Any:
     """Aitken's estimate: the sum of all later gains, if each is `ratio` times the last."""
-    last = objective[-1] - objective[-2]
-    return last * ratio / (1 - ratio) if last > NOISE * abs(objective[-1]) and math.isfinite(last) else 0.0
+    last = objectives[-1] - objectives[-2]
+    return (last > NOISE * np.abs(objectives[-1])) * np.abs(last) * ratio / (1 - ratio)

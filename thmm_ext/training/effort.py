@@ -52,8 +52,9 @@ class Effort(NamedTuple):
         return self.tol is not None and (self.max_iter == AUTO or self.max_iter >= USUAL_ITERATIONS)
 
     @property
-    def searches(self) -> bool:
-        return self.unhurried and self.n_init == AUTO
+    def thorough(self) -> bool:
+        """Whether the fit is to end at a sound maximum, by whatever steps lead there."""
+        return self.unhurried and self.tol == AUTO
 
     def stopping(self, frames: float, n_free: int) -> Stopping:
         """For data of so many frames. A large fit stops well within the n_free / 2 nats that chance adds."""

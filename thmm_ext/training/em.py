@@ -22,6 +22,7 @@ from thmm_ext.parameters.record import Parameters
 from thmm_ext.parameters.update import Rule
 from thmm_ext.training.acceleration import Extrapolation
 from thmm_ext.training.convergence import History, Stopping, gain_left, gain_ratio
+from thmm_ext.training.effort import USUAL_TOL
 from thmm_ext.training.quasi_newton import Ascent, Chart
 from thmm_ext.training.sources import SAMPLE_FRAMES, Source, unweighted
 
@@ -102,9 +103,8 @@ class Trainable(Parameters):
         """How much of the sample's log-likelihood is owed to parts that have shrunk onto a few values."""
         return 0.0
 
-    def refloored(self, sample: Batch) -> Self:
-        """The record itself or, if a part has shrunk onto repeated values, one with floors to go on from."""
-        return self
+    def refloored(self, sample: Batch) -> Self | None:
+        """If a part has shrunk onto repeated values, a record with higher floors to go on from."""
 
     def hedged(self, statistics: Statistics, nats: float) -> Self:
         """The record with a start that is not certain, at a cost to the log-likelihood of at most `nats`."""
@@ -250,16 +250,25 @@ class _Run(Generic[Record]):
     def _estimate_gain(self) -> None:
         """An extrapolation stirs up quick modes, behind which the slowest hides for a while."""
         self.ratios.append(gain_ratio(self.history.objective))
-        self.history.remaining_gain = gain_left(self.history.objective, max(self.ratios))
+        self.history.remaining_gain = float(gain_left(self.history.objective, max(self.ratios)))
 
     def _has_converged(self, estimated: bool = True) -> bool:
         (_, tol, gain, _), history = self.stopping, self.history
-        if tol is not None and len(history.objective) > 1:
-            return abs(history.objective[-1] - history.objective[-2]) < tol * history.frames
-        return estimated and gain is not None and (history.remaining_gain or 0.0) < gain
+        last = abs(history.objective[-1] - history.objective[-2]) if len(history.objective) > 1 else np.inf
+        if tol is not None:
+            return last < tol * history.frames
+        if gain is None or not estimated:
+            return False
+        # Early on, gains that shrink fast can hide a long plateau, so the last must be small too.
+        return (history.remaining_gain or 0.0) < gain and last < min(gain, USUAL_TOL * history.frames)
 
     def _proposal(self, path: list[Record]) -> Record | None:
-        if not self.stopping.accelerated or self.passes + 2 > self.stopping.max_iter:
+        # A user's emission keeps its parameters to itself. An estimate of the gain needs four more passes.
+        if (
+            not self.stopping.accelerated
+            or path[0].root.has("trained")
+            or self.passes + 4 > self.stopping.max_iter
+        ):
             return None
         if self._has_converged():
             return self.extrapolation.revived(path)

@@ -1,6 +1,6 @@
 """A whole fit: its starts, the search among them, the climb to the maximum, and the finishing touches."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,15 +10,18 @@ import numpy as np
 from thmm_ext.inference.batch import FLOAT64, Batch
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.parameters.coordinates import Coordinates
-from thmm_ext.training.convergence import History
+from thmm_ext.training.convergence import History, Stopping
 from thmm_ext.training.effort import AUTO, PRECISE, Effort
-from thmm_ext.training.em import Fit, Record, Trainable, run_em
+from thmm_ext.training.em import Fit, Trainable, run_em
 from thmm_ext.training.search import explorer_of
 from thmm_ext.training.sources import InMemory, Source, count_frames, unweighted
 
-SEARCH_FRAMES = 10_000
-MOST_TO_SEARCH = 300_000  # frames. Beyond them a search would be a noticeable part of the fit's time
+SEARCH_FRAMES = 10_000  # in the sample that a search runs on
+MOST_TO_SEARCH = (
+    150_000  # frames. A larger fit takes little longer than a search would, and is to stay that quick
+)
 CLOSE = 3.0  # nats on a sample, within which another maximum may be the best on all the data
+ROUGHLY = 0.05  # nats left, at which such rivals are compared
 HEDGE = 0.006  # nats given up so that a start which was learned from a few sequences is not certain
 NEGLIGIBLE = 0.01  # nats
 
@@ -30,58 +33,82 @@ class Fitted(NamedTuple):
     shortfall: list[str]  # on ending short of the maximum
 
 
-def fit(given: Record, source: Source, rng: np.random.Generator, verbose: bool = False) -> Fitted:
+def fit(given: Trainable, source: Source, rng: np.random.Generator, verbose: bool = False) -> Fitted:
     """Train a record from its values, and from the data where it has none."""
     first = given.started(source, rng)
     effort = Effort.of(given.root.settings, first.climbs)
-    frames, weighted = count_frames(source) if effort.tol is not None and AUTO in effort else (0, 0.0)
-    stopping = effort.stopping(frames, Coordinates(first).size if frames else 0)
-    stopping = stopping._replace(accelerated=stopping.accelerated and not first.root.has("trained"))
-    if stopping.gain == PRECISE and isinstance(source, InMemory):  # float32's rounding would hide such gains
-        source = InMemory(_in_float64(source.batch))
+    if effort.tol is None and effort.n_init in (AUTO, 1):  # just so many steps
+        record, history, statistics = run_em(first, source, effort.stopping(0, 0), verbose)
+        return Fitted(record.finished(source), history, record.notes(statistics), [])
+    return _Fitting(given, first, source, effort, verbose).run(rng)
 
-    starts = [first := first.relaxed(source) if effort.tol == AUTO and effort.unhurried else first]
-    if not given.ready and effort.searches and frames <= MOST_TO_SEARCH:
-        whole = frames == weighted <= SEARCH_FRAMES
-        starts = source.on_sample(partial(_searched, first, given, rng.spawn(1)[0], whole), SEARCH_FRAMES)
-    elif not given.ready and effort.n_init not in (AUTO, 1):
-        starts += source.on_sample(
-            partial(_restarts, first, given, rng.spawn(1)[0], effort.n_init - 1), SEARCH_FRAMES
-        )
-    best = _best(
-        (run_em(start, source, stopping, verbose) for start in starts),
-        source,
-        len(starts) > 1 and first.climbs,
-    )
 
-    if effort.tol == AUTO and effort.unhurried:
-        floored = source.on_sample(partial(_refloored, best.parameters), SEARCH_FRAMES)
-        best = best if floored is None else run_em(floored, source, stopping, verbose)
-    trained = best.parameters.finished(source)
-    if effort.tol is not None and (best.history.converged or effort.unhurried):
-        spare = HEDGE if effort.tol == AUTO else min(HEDGE, effort.tol * best.history.frames)
-        trained = trained.hedged(best.statistics, spare)
-    statistics = best.statistics
-    if effort.tol is not None and not given.ready:
-        trained, order = source.on_sample(partial(_ordered, trained, given), SEARCH_FRAMES)
-    else:
+class _Fitting:
+    def __init__(
+        self, given: Trainable, first: Trainable, source: Source, effort: Effort, verbose: bool
+    ) -> None:
+        self.given, self.effort, self.verbose = given, effort, verbose
+        self.frames, self.weight = count_frames(source) if AUTO in effort else (0, 0.0)
+        self.stopping = effort.stopping(self.frames, Coordinates(first).size if self.frames else 0)
+        if self.stopping.gain == PRECISE and isinstance(source, InMemory):  # float32 would hide such gains
+            source = InMemory(_in_float64(source.batch))
+        self.source, self.first = source, first.relaxed(source) if effort.thorough else first
+
+    def run(self, rng: np.random.Generator) -> Fitted:
+        effort, best = self.effort, self._climbed(rng)
+        if effort.thorough and (floored := self._on_sample(best.parameters.refloored)) is not None:
+            best = self._run(floored, self.stopping)
+        record, history, statistics = best.parameters.finished(self.source), best.history, best.statistics
+        if effort.tol is None:
+            return Fitted(record, history, record.notes(statistics), [])
+        if history.converged or effort.unhurried:
+            record = record.hedged(
+                statistics, HEDGE if effort.tol == AUTO else min(HEDGE, effort.tol * history.frames)
+            )
         order = None
-    short = effort.tol is not None and first.climbs and not best.history.converged
-    return Fitted(
-        trained, best.history, trained.notes(statistics, order), _shortfall(best.history) if short else []
-    )
+        if not self.given.ready:
+            record, order = self._on_sample(partial(record.ordered, self.given))
+        return Fitted(
+            record, history, record.notes(statistics, order), _shortfall(history) if record.climbs else []
+        )
+
+    def _climbed(self, rng: np.random.Generator) -> Fit[Any]:
+        """The run from the best start."""
+        effort, stopping, proposing = self.effort, self.stopping, (self.first, self.given, rng)
+        if self.given.ready or effort.n_init == 1:
+            return self._run(self.first, stopping)
+        if effort.n_init != AUTO:
+            others = self._on_sample(partial(_restarts, *proposing, effort.n_init - 1))
+            return self._best([self.first, *others], stopping)
+        if not effort.unhurried or self.frames > MOST_TO_SEARCH:
+            return self._run(self.first, stopping)
+        start, *rivals = self._on_sample(partial(_searched, *proposing, self.weight))
+        if rivals:
+            rough = stopping._replace(tol=None, gain=max(ROUGHLY, stopping.gain or 0.0), accelerated=True)
+            start = self._best([start, *rivals], rough).parameters
+        return self._run(start, stopping)
+
+    def _run(self, start: Trainable, stopping: Stopping) -> Fit[Any]:
+        return run_em(start, self.source, stopping, self.verbose)
+
+    def _best(self, starts: Iterable[Trainable], stopping: Stopping) -> Fit[Any]:
+        def score(fit: Fit[Any]) -> float:
+            handicap = self._on_sample(partial(_handicap_a_frame, fit.parameters))
+            return fit.history.objective[-1] - handicap * fit.history.frames
+
+        return max((self._run(start, stopping) for start in starts), key=score)
+
+    def _on_sample(self, function: Callable[[Batch], Any]) -> Any:
+        """`function` of a sample that has repeats in place of weights, run where the data is."""
+        return self.source.on_sample(partial(_on_unweighted, function, self.first), SEARCH_FRAMES)
 
 
 def _shortfall(history: History) -> list[str]:
-    if (left := history.remaining_gain) is not None and left < NEGLIGIBLE:
+    if history.converged or ((left := history.remaining_gain) is not None and left < NEGLIGIBLE):
         return []
-    gain = (
-        "too soon to tell how much is left to gain"
-        if left is None
-        else f"with about {left:.3g} nats left to gain"
-    )
+    gain = "too soon to tell how much is left" if left is None else f"with about {left:.3g} nats left"
     return [
-        f"The fit stopped at its limit of iterations, {gain}. Call fit again to go on, or raise max_iter."
+        f"The fit stopped at its limit of iterations, {gain} to gain. Call fit again to go on, or raise max_iter."
     ]
 
 
@@ -89,47 +116,31 @@ def _in_float64(batch: Batch) -> Batch:
     return replace(batch, frames=batch.frames.astype(FLOAT64, copy=False))
 
 
-def _prepared(record: Record, sample: Batch) -> Batch:
-    return _in_float64(unweighted(as_batch(sample, record.n_features), keep_all=record.root.has("bounded")))
+def _on_unweighted(function: Callable[[Batch], Any], record: Trainable, sample: Batch) -> Any:
+    sample = unweighted(as_batch(sample, record.n_features), record.root.has("bounded"), SEARCH_FRAMES)
+    return function(_in_float64(sample))
 
 
 def _searched(
-    first: Record, given: Record, rng: np.random.Generator, whole: bool, sample: Batch
-) -> list[Record]:
-    """The starts that deserve a run on all the data, of which the sample is perhaps the `whole`."""
-    explorer = explorer_of(first, given, _prepared(first, sample), rng)
+    first: Trainable, given: Trainable, rng: np.random.Generator, weight: float, sample: Batch
+) -> list[Any]:
+    """The starts that deserve a run on all the data, whose frames have this total weight."""
+    explorer = explorer_of(first, given, sample, rng)
     if not (found := explorer.maxima(first)):
         return [first]
-    close = (
-        found[:1] if whole else [maximum for maximum in found[:2] if maximum.score > found[0].score - CLOSE]
-    )
-    return [explorer.adopted(maximum.record) for maximum in close] + [first] * (not whole)
+    if len(sample.frames) == weight:  # the sample is all of it
+        return [explorer.adopted(found[0].record)]
+    return [explorer.adopted(record) for score, record in found[:2] if score > found[0].score - CLOSE] + [
+        first
+    ]
 
 
 def _restarts(
-    first: Record, given: Record, rng: np.random.Generator, count: int, sample: Batch
-) -> list[Record]:
-    explorer = explorer_of(first, given, _prepared(first, sample), rng)
+    first: Trainable, given: Trainable, rng: np.random.Generator, count: int, sample: Batch
+) -> list[Any]:
+    explorer = explorer_of(first, given, sample, rng)
     return [explorer.restart() for _ in range(count)]
 
 
-def _best(fits: Iterable[Fit[Record]], source: Source, handicapped: bool) -> Fit[Record]:
-    def score(fit: Fit[Record]) -> float:
-        handicap = source.on_sample(partial(_handicap, fit.parameters), SEARCH_FRAMES) if handicapped else 0.0
-        return fit.history.objective[-1] - handicap * fit.history.frames
-
-    return max(fits, key=score)
-
-
-def _handicap(record: Record, sample: Batch) -> float:
-    """For each frame."""
-    return record.handicap(sample := _prepared(record, sample)) / len(sample.frames)
-
-
-def _refloored(record: Record, sample: Batch) -> Record | None:
-    new = record.refloored(_prepared(record, sample))
-    return None if new is record else new
-
-
-def _ordered(trained: Record, given: Record, sample: Batch) -> tuple[Record, Any]:
-    return trained.ordered(given, _prepared(trained, sample))
+def _handicap_a_frame(record: Trainable, sample: Batch) -> float:
+    return record.handicap(sample) / len(sample.frames)

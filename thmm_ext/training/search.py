@@ -7,20 +7,19 @@ from typing import Generic, NamedTuple, Self
 import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
-from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.training.convergence import Stopping
 from thmm_ext.training.effort import STEP_WORK, frame_work
 from thmm_ext.training.em import Record, run_em
 from thmm_ext.training.sources import InMemory
 
-HEATS = 12, 12, 16  # iterations, after each of which the slower half drops out
+HEATS = 11, 11, 15  # iterations, after each of which the slower half drops out
 RACE_WORK = 6e7  # the most for one race
 MOST_STARTS, FEWEST_STARTS = 64, 4
 MOST_RACES = 5
 FINALISTS = 3
 FINAL = Stopping(150, gain=2e-3, accelerated=True)
-SLOWEST = 0.95  # the most that the ratio of two gains is trusted to be so early
+MOST_LEFT = 3.0  # nats: an estimate of the gain that is left is trusted no further
 SAME = 0.02  # nats between two maxima that count as one
 HOPE = 2.0  # nats by which a start may yet outdo what its gains foretell
 
@@ -38,15 +37,16 @@ class Population(Generic[Record]):
     def __len__(self) -> int:
         return len(self.records)
 
-    def step(self) -> Float64Array:
-        """One iteration. Returns each member's objective before it, which is -inf once one has broken down."""
-        objectives = np.full(len(self), -np.inf)
+    def advance(self, iterations: int) -> tuple[Float64Array, Float64Array]:
+        """Each member's objective after about so many iterations, and what it seems to have left to gain."""
+        reached, left = np.full(len(self), -np.inf), np.zeros(len(self))
         for i, record in enumerate(self.records):
-            with suppress(ValueError):
-                statistics = self.explorer.source.expectation(record)
-                self.records[i], log_prior = record.maximize(statistics)
-                objectives[i] = statistics["log_likelihood"] + log_prior
-        return objectives
+            with suppress(ValueError):  # it has broken down
+                self.records[i], history, _ = run_em(
+                    record, self.explorer.source, FINAL._replace(max_iter=iterations)
+                )
+                reached[i], left[i] = history.objective[-1], history.remaining_gain or 0.0
+        return reached, left
 
     def handicaps(self) -> Float64Array:
         return np.array([record.handicap(self.explorer.sample) for record in self.records])
@@ -117,11 +117,9 @@ def search(explorer: Explorer[Record], first: Record) -> list[Maximum[Record]]:
 def _race(population: Population[Record], found: list[Maximum[Record]]) -> list[Maximum[Record]]:
     """The maxima found so far, with those that the most promising members go on to."""
     for number, iterations in enumerate(HEATS, 1):
-        objectives = []
-        for _ in range(iterations):
-            stop_if_interrupted()
-            objectives.append(population.step())
-        reached, promised = _prospects(objectives) - population.handicaps()
+        reached, left = population.advance(iterations)
+        reached = np.nan_to_num(reached - population.handicaps(), nan=-1e300, neginf=-1e300)
+        promised = reached + np.minimum(np.nan_to_num(left), MOST_LEFT)
         order = _ranked(reached, promised, [maximum.score for maximum in found])
         if number < len(HEATS):
             multiple = population.MULTIPLE
@@ -137,14 +135,6 @@ def _race(population: Population[Record], found: list[Maximum[Record]]) -> list[
             if all(abs(score - maximum.score) > SAME / 4 for maximum in found):
                 found = sorted([*found, Maximum(score, record)], key=lambda maximum: -maximum.score)
     return found
-
-
-def _prospects(objectives: list[Float64Array]) -> Float64Array:
-    """(2, members): the objective, and what it would come to if the gains shrank as they last did."""
-    first, second, third = np.nan_to_num(objectives[-3:], nan=-1e300, neginf=-1e300)
-    last = np.maximum(third - second, 0)
-    ratio = np.minimum(last / np.maximum(second - first, 1e-9), SLOWEST)
-    return np.array([third, third + last * ratio / (1 - ratio)])
 
 
 def _is_known(reached: float, promised: float, scores: Sequence[float]) -> bool:

@@ -66,7 +66,7 @@ class Source(ABC):
         return partial(_pick, np.sort(order[:enough]), longest)
 
 
-def unweighted(sample: Batch, keep_all: bool = False) -> Batch:
+def unweighted(sample: Batch, keep_all: bool = False, frames: int = SAMPLE_FRAMES) -> Batch:
     """A sample to start from: each sequence about as often as its weight says, in an order that depends on the
     sequences alone. A start then treats a weight as repeats, and does not depend on how the data was sorted."""
     counts = np.ones(len(sample)) if sample.weights is None else sample.weights
@@ -74,7 +74,7 @@ def unweighted(sample: Batch, keep_all: bool = False) -> Batch:
     order = np.lexsort(
         [np.add.reduceat(first * np.sqrt(1 + sample.positions()), sample.offsets[:-1]), sample.lengths]
     )
-    counts, most = counts[order], max(SAMPLE_FRAMES, len(sample.frames))
+    counts, most = counts[order], max(frames, len(sample.frames))
     if (counts % 1).any() or sample.weighted_frames > most:
         scale = max(min(MEAN_REPEATS / counts.mean(), most / sample.weighted_frames), 1 / counts.max())
         counts = np.diff(np.floor(0.5 + (scale * counts).cumsum()), prepend=0)

@@ -15,7 +15,8 @@ FEW = 5.0  # distinct values for each feature's mean and variance
 REPEATED = 2.0  # a feature with fewer distinct values than this, in effect, repeats one
 MARGIN = 5.0  # nats by which a collapsed fit must still lead, once it has lost what the collapse gave it
 LASTING = 5.0  # frames. A state that stays on one value so long is a regime, such as a machine that is off
-RAISED = 0.1  # of the other states' variance: the floor for one that scattered repeats have drawn in
+RAISED = 0.05  # of the other states' variance: the floor for one that scattered repeats have drawn in
+STILL = 1e-4  # of the median squared step between frames: the floor for such a regime
 
 
 class Collapse(NamedTuple):
@@ -103,7 +104,7 @@ def handicap(record: Any, sample: Batch) -> float:
 
 
 def raised_floors(record: Any, sample: Batch) -> Float64Array | None:
-    """Least variances that widen the states which scattered repeats have drawn in."""
+    """Least variances that widen the collapsed states, or None if there are none to widen."""
     if not record.root.has("narrows") or record.root.scope.min_variance is not None:
         return None
     emissions, logs, posteriors = _columns(record, sample)
@@ -116,9 +117,16 @@ def raised_floors(record: Any, sample: Batch) -> Float64Array | None:
     sound = np.setdiff1d(np.flatnonzero(counts > 0.5), collapsed)
     if not len(sound):
         return None
-    floors = np.minimum(
-        RAISED * counts[sound] @ variances[sound] / counts[sound].sum(), variances[sound].min(axis=0)
-    )
-    scattered = [k for k in collapsed if 2.5 < counts[k] < LASTING * (counts[k] - stays[k])]
-    wanted = (variances[scattered] < 0.5 * floors).any(axis=0)
-    return np.where(wanted, floors, 0.0) if wanted.any() else None
+    pooled, narrowest = counts[sound] @ variances[sound] / counts[sound].sum(), variances[sound].min(axis=0)
+    # A regime's floor comes from the data alone, so that models of different sizes can be compared.
+    still = np.minimum(STILL * _median_steps(sample.frames) ** 2, 0.01 * narrowest)
+    lasting = counts[collapsed] > LASTING * (counts - stays)[collapsed]
+    floors = np.where(lasting[:, None], still, np.minimum(RAISED * pooled, narrowest))
+    floors = (floors * (variances[collapsed] < 0.5 * floors)).max(axis=0)
+    return floors if floors.any() else None
+
+
+def _median_steps(frames: FloatArray) -> Float64Array:
+    """For each feature, among the steps from one frame to the next that change it."""
+    steps = np.abs(np.diff(frames, axis=0))
+    return np.array([np.median(own[own > 0]) if (own > 0).any() else 0.0 for own in steps.T])

@@ -150,9 +150,9 @@ class MarkovParameters(Trainable):
     def handicap(self, sample: Batch) -> float:
         return collapse.handicap(self, sample)
 
-    def refloored(self, sample: Batch) -> Self:
+    def refloored(self, sample: Batch) -> Self | None:
         if (floors := collapse.raised_floors(self, sample)) is None:
-            return self
+            return None
         new = self.replace(
             least_variances=np.maximum(floors, 0 if self.least_variances is None else self.least_variances)
         )

@@ -9,12 +9,18 @@ from thmm_ext.emissions.frames import Frames
 from thmm_ext.inference.batch import FLOAT64, Float64Array, IndexArray
 from thmm_ext.inference.hmm import lanes
 from thmm_ext.inference.statistics import Statistics
+from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.models.markov import collapse
+from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.parameters.probabilities import TRACE
 from thmm_ext.parameters.record import Node, Parameters
 from thmm_ext.parameters.update import Rows, Update
+from thmm_ext.training.acceleration import extrapolated, next_longest, step_length
+from thmm_ext.training.convergence import gain_left, gain_ratio
 from thmm_ext.training.search import Explorer, Population
 
+FIRST_LONGEST = 4.0
+SLOWEST = 0.95  # the most that the ratio of two gains is trusted to be so early
 MOST_STATES = 16  # beyond this, one chain fills the vector lanes itself
 
 
@@ -52,6 +58,7 @@ class SideBySide(Population[Any]):
         self.all: Parameters = one.replace(shaped, root=one.root._replace(parts=parts))
         self.emissions = emission_set(parts, ["a state"] * (one.n_states * count), self.all)
         self.transitions = one.decoding().transitions
+        self._free: Coordinates[Any] | None = None
 
     def __len__(self) -> int:
         return self.count
@@ -75,7 +82,53 @@ class SideBySide(Population[Any]):
             rows, self.explorer.sample.offsets, np.exp(chain.starts[0]), np.exp(chain.within[0])
         )
 
-    def step(self) -> Float64Array:
+    def advance(self, iterations: int) -> tuple[Float64Array, Float64Array]:
+        """Three steps of EM and an extrapolation, in turn. A member that this lowers goes back."""
+        longest, objectives, path = np.full(self.count, FIRST_LONGEST), list[Float64Array](), list[Any]()
+        with np.errstate(all="ignore"):
+            for cycle in range(iterations // 4 + 1):
+                stop_if_interrupted()
+                if cycle:
+                    lengths = step_length(gain_ratio(objectives), longest)
+                    self._leap(path, lengths)
+                    self._step()
+                objective = self._step()
+                if cycle:
+                    kept = objective >= objectives[-1]
+                    longest, objective = (
+                        next_longest(longest, lengths, kept),
+                        np.where(kept, objective, objectives[-1]),
+                    )
+                    self._restore(~kept, path[-1])
+                objectives, path = [objective], [self.all]
+                for _ in range(2):
+                    objectives.append(self._step())
+                    path.append(self.all)
+            return objectives[-1], gain_left(objectives, np.minimum(gain_ratio(objectives), SLOWEST))
+
+    def _leap(self, path: list[Any], lengths: Float64Array) -> None:
+        free = self._free = self._free or Coordinates(self.all)
+        members = [
+            chart.entries // self._by_member(slots[0]).shape[2] % self.count
+            for slots, chart, _ in free.tables
+        ]
+        vectors = [free.vector(record) for record in path]
+        new = extrapolated(free, vectors, np.nan_to_num(lengths, nan=1.0)[np.concatenate(members)])
+        self._load(free.record(np.where(np.isfinite(new), new, vectors[-1])))
+
+    def _restore(self, members: np.ndarray, old: Any) -> None:
+        if members.any():
+            values = {slot: self._by_member(slot).copy() for slot in self.sizes}
+            for slot, value in values.items():
+                value[:, members] = old.values[slot].reshape(value.shape)[:, members]
+            self._load(
+                old.replace({slot: value.reshape(old.values[slot].shape) for slot, value in values.items()})
+            )
+
+    def _load(self, record: Any) -> None:
+        self.all, self.emissions = record, self.emissions.at(record)
+
+    def _step(self) -> Float64Array:
         frames = Frames.of(self.explorer.sample)
         scores, firsts, moves = self._expect(frames, rows := self.emissions.evaluate(frames, FLOAT64, 0))
         self.maximize(frames, rows, firsts, moves)
@@ -86,6 +139,7 @@ class SideBySide(Population[Any]):
     ) -> None:
         """One M-step from the frames' weights and the chains' counts. The `held` slots stay."""
         update = Update(self.all)
+        update.strict = True
         sums = self.emissions.accumulate(None, frames, weights)
         self.emissions.collect(self.emissions.statistics(sums, FLOAT64), update)
         if self.one.root.settings.get(
@@ -98,8 +152,7 @@ class SideBySide(Population[Any]):
                 Statistics(starts=firsts[None], within=moves[None], ends=none, entry=none), update
             )
         new = update.finish()
-        self.all = new.replace({slot: self.all.values[slot] for slot in held}) if held else new
-        self.emissions = self.emissions.at(self.all)
+        self._load(new.replace({slot: self.all.values[slot] for slot in held}) if held else new)
 
     def handicaps(self) -> Float64Array:
         if not self.one.root.has("narrows"):
