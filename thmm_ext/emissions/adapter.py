@@ -137,7 +137,9 @@ def _evaluating(leaf: Any) -> Iterator[None]:
             vars(part)["training"] = True
 
 
-def _own_tails(leaf: Any, name: str, frames: Frames, inputs: tuple[FloatArray, ...], joint: bool) -> Tails:
+def _own_tails(
+    leaf: Any, name: str, frames: Frames, inputs: tuple[FloatArray, ...], log_density: Any
+) -> Tails:
     """(frames, features) from a user's `cdf`. What that gains at x itself is the probability of x."""
     if not hasattr(leaf, "cdf"):
         signature = "cdf(X, past)" if len(inputs) > 1 else "cdf(X)"
@@ -164,11 +166,7 @@ def _own_tails(leaf: Any, name: str, frames: Frames, inputs: tuple[FloatArray, .
     upto, below = cdf(x), cdf(np.nextafter(x, -np.inf))
     at = np.log(np.where(upto - below > 1e-12 * upto, upto - below, 0))
     # Only residuals need the density, and quantiles ask about values that it may refuse.
-    density = (
-        _checked(partial(_log_density, leaf), _as_tensors(leaf, *inputs), name, frames)[:, None]
-        if joint
-        else 0.0
-    )
+    density = _checked(log_density, _as_tensors(leaf, *inputs), name, frames)[:, None] if log_density else 0.0
     return Tails(np.log(np.where(at > -np.inf, below, upto)), np.log1p(-upto), density, at)
 
 
@@ -346,7 +344,9 @@ class Adapter(Family):
                 if hasattr(leaf, "_tails"):  # one of ours
                     found = leaf._tails(*_as_tensors(leaf, *inputs))
                 else:
-                    found = _own_tails(leaf, self.names[k], seen, inputs, joint)
+                    found = _own_tails(
+                        leaf, self.names[k], seen, inputs, partial(self._log_density, leaf) if joint else None
+                    )
             out[:, rows, k] = np.broadcast_arrays(*found)
         return out
 
