@@ -52,11 +52,13 @@ class Frames:
         )
 
     def feature(self, i: int) -> "Frames":
-        values = np.ascontiguousarray(self.values[:, i : i + 1])
-        largest = None if self.largest is None else self.largest[i : i + 1]
-        return Frames(
-            values, self.gaps, lambda order: self.past(order)[:, :, i : i + 1], self.place, False, largest
-        )
+        if ("feature", i) not in self.memo:
+            values, past = np.ascontiguousarray(self.values[:, i : i + 1]), self.past
+            largest = None if self.largest is None else self.largest[i : i + 1]
+            self.memo["feature", i] = Frames(
+                values, self.gaps, lambda order: past(order)[:, :, i : i + 1], self.place, False, largest
+            )
+        return self.memo["feature", i]
 
     def moments(self) -> tuple[Float64Array, Float64Array]:
         if "moments" not in self.memo:

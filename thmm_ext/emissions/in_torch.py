@@ -89,20 +89,44 @@ class ExponentialFamily(InTorch):
         return log(values).clamp(min=LOG_ZERO)
 
     def _features(self, window: Window) -> torch.Tensor:
-        """(i * features, frames)."""
+        """(i * features + 1, frames): the sufficient statistics, and then the sum of `base`."""
         X, seen = self.filled(window)
-        return torch.cat([(part if seen is None else part * seen).T for part in self.sufficient(X)])
+        base = (
+            X.new_zeros(len(X), 1)
+            if (each := self.base(X)) is None
+            else each
+            if seen is None
+            else each.where(seen > 0, 0)
+        )
+        parts = [part if seen is None else part * seen for part in self.sufficient(X)]
+        return torch.cat([part.T for part in (*parts, base.sum(dim=1, keepdim=True).clamp(min=LOG_ZERO))])
+
+    def _features_of(self, frames: Frames) -> torch.Tensor:
+        if (key := type(self)) not in frames.memo:
+            frames.memo[key] = self._features(self.window(frames))
+        return frames.memo[key]
+
+    def _coefficients(self, parameters: dict[str, Any]) -> torch.Tensor:
+        """(columns, i * features + 1)."""
+        return torch.nn.functional.pad(torch.cat(self.natural(**parameters), dim=1), (0, 1), value=1.0)
 
     def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
-        logs = torch.cat(self.natural(**parameters), dim=1) @ self._features(window)
-        X, seen = self.filled(window)
-        if (base := self.base(X)) is not None:
-            logs = logs + (base if seen is None else base.where(seen > 0, 0)).sum(dim=1)
-        return with_zeros(logs).T
+        return with_zeros(self._coefficients(parameters) @ self._features(window)).T
+
+    def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
+        """The same product, with the padding that the kernels need."""
+        own = self._coefficients({name: torch.tensor(getattr(self, name)) for name in self.PARAMETERS})
+        coefficients = torch.from_numpy(widened(own.numpy().T, FLOAT64, stride))
+        return with_zeros(self._features_of(frames).T @ coefficients).numpy().astype(dtype, copy=False)
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Float64Array:
-        own = torch.from_numpy(weights[:, : self.n_columns].astype(FLOAT64))
-        added = (self._features(self.window(frames)) @ own).numpy().reshape(-1, self.d, self.n_columns).T
+        own = torch.from_numpy(weights.astype(FLOAT64, copy=False))
+        added = (
+            (self._features_of(frames)[:-1] @ own)
+            .numpy()[:, : self.n_columns]
+            .reshape(-1, self.d, self.n_columns)
+            .T
+        )
         return added if sums is None else sums + added
 
     def averages(self, name: str, sums: Float64Array) -> tuple[Float64Array, np.ndarray]:

@@ -62,17 +62,17 @@ class Routed(Composite):
         self.whole_frames = issubclass(nodes[0].parts[0].kind, Adapter)  # it cannot leave a feature out
 
     def _split(self, frames: Frames) -> dict[str, tuple[IndexArray, Frames]]:
-        if self not in frames.memo:
+        if (key := (Routed, self.order, self.whole_frames)) not in frames.memo:
             past = frames.past(self.order)
             lost = np.isnan(past).any(axis=(1, 2))
             if self.whole_frames and frames.gaps:
                 lost |= np.isnan(frames.values).any(axis=1)
             later, first = np.flatnonzero(~lost), np.flatnonzero(lost)
-            frames.memo[self] = {
+            frames.memo[key] = {
                 "later": (later, replace(frames.take(later), past=lambda order: past.take(later, axis=0))),
                 "initial": (first, Frames(frames.values[first], frames.gaps, place=frames.take(first).place)),
             }
-        return frames.memo[self]
+        return frames.memo[key]
 
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         out = widened(np.zeros((len(frames), self.n_columns)), dtype, stride)

@@ -103,6 +103,9 @@ class Trainable(Parameters):
         """How much of the sample's log-likelihood is owed to parts that have shrunk onto a few values."""
         return 0.0
 
+    def anchored(self, given: Self, sample: Batch) -> Self | None:
+        """If priors came from the start, a record to go on from whose priors come from this maximum instead."""
+
     def refloored(self, sample: Batch) -> Self | None:
         """If a part has shrunk onto repeated values, a record with higher floors to go on from."""
 

@@ -75,18 +75,29 @@ class _Fitting:
     def _climbed(self, rng: np.random.Generator) -> Fit[Any]:
         """The run from the best start."""
         effort, stopping, proposing = self.effort, self.stopping, (self.first, self.given, rng)
-        if self.given.ready or effort.n_init == 1:
+        if self.given.ready:
             return self._run(self.first, stopping)
         if effort.n_init != AUTO:
-            others = self._on_sample(partial(_restarts, *proposing, effort.n_init - 1))
-            return self._best([self.first, *others], stopping)
+            others = (
+                self._on_sample(partial(_restarts, *proposing, effort.n_init - 1))
+                if effort.n_init > 1
+                else []
+            )
+            best = self._best([self.first, *others], stopping) if others else self._run(self.first, stopping)
+            anchored = self._anchored(best.parameters) if effort.thorough else None
+            return best if anchored is None else self._run(anchored, stopping)
         if not effort.unhurried or self.frames > MOST_TO_SEARCH:
             return self._run(self.first, stopping)
         start, *rivals = self._on_sample(partial(_searched, *proposing, self.weight))
+        if start is None:
+            return self._run(self.first, stopping)
         if rivals:
             rough = stopping._replace(tol=None, gain=max(ROUGHLY, stopping.gain or 0.0), accelerated=True)
             start = self._best([start, *rivals], rough).parameters
-        return self._run(start, stopping)
+        return self._run(self._anchored(start) or start, stopping)
+
+    def _anchored(self, record: Trainable) -> Trainable | None:
+        return self._on_sample(partial(record.anchored, self.given))
 
     def _run(self, start: Trainable, stopping: Stopping) -> Fit[Any]:
         return run_em(start, self.source, stopping, self.verbose)
@@ -124,10 +135,10 @@ def _on_unweighted(function: Callable[[Batch], Any], record: Trainable, sample: 
 def _searched(
     first: Trainable, given: Trainable, rng: np.random.Generator, weight: float, sample: Batch
 ) -> list[Any]:
-    """The starts that deserve a run on all the data, whose frames have this total weight."""
+    """The starts that deserve a run on all the data, whose frames have this total weight; [None] with no search."""
     explorer = explorer_of(first, given, sample, rng)
     if not (found := explorer.maxima(first)):
-        return [first]
+        return [None]
     if len(sample.frames) == weight:  # the sample is all of it
         return [explorer.adopted(found[0].record)]
     return [explorer.adopted(record) for score, record in found[:2] if score > found[0].score - CLOSE] + [

@@ -16,10 +16,15 @@ from thmm_ext.training.sources import InMemory
 HEATS = 11, 11, 15  # iterations, after each of which the slower half drops out
 RACE_WORK = 6e7  # the most for one race
 MOST_STARTS, FEWEST_STARTS = 64, 4
-MOST_RACES = 5
+MOST_RACES = 7
 FINALISTS = 3
 FINAL = Stopping(150, gain=2e-3, accelerated=True)
 MOST_LEFT = 3.0  # nats: an estimate of the gain that is left is trusted no further
+SETTLED = 0.05  # nats left, below which a member's maximum is as good as known
+BEHIND = 10.0  # nats by which a member that still climbs may trail, and be waited for
+NEAR = 0.3  # nats from the best maximum, within which a start is taken to have made for it
+AGREED, COMMON = 0.7, 0.15  # shares of the starts
+PRONE = 0.25  # the share of members that collapse where sound maxima are hard to find
 SAME = 0.02  # nats between two maxima that count as one
 HOPE = 2.0  # nats by which a start may yet outdo what its gains foretell
 
@@ -97,57 +102,85 @@ def explorer_of(first: Record, given: Record, sample: Batch, rng: np.random.Gene
 
 
 def search(explorer: Explorer[Record], first: Record) -> list[Maximum[Record]]:
-    """The distinct maxima that were found, best first. None, if the problem is too large to search."""
+    """The distinct maxima that were found, best first. Nothing, if the problem is too large to search."""
     kind, frames = explorer.population, len(explorer.sample.frames)
     step = kind.STEP_WORK + kind.FRAME_SHARE * frames * frame_work(Coordinates(first).size)
     iterations = sum(heat / 2**k for k, heat in enumerate(HEATS))
     count = min(int(RACE_WORK / (step * iterations)), MOST_STARTS) // kind.MULTIPLE * kind.MULTIPLE
     if count < FEWEST_STARTS or not explorer.worthwhile:
         return []
-    found = _race(explorer.restarts(count), [])
-    for _ in range(MOST_RACES - 1):
-        if not found or (population := explorer.variations(found[0].record, count)) is None:
+    race, idle = _Race[Record](), 0  # races since the last that found something better
+    for number in range(MOST_RACES):
+        before = race.best
+        with suppress(ValueError):  # members that run together break down together
+            varied = explorer.variations(race.found[0].record, count) if number and idle % 2 == 0 else None
+            race.run(varied or explorer.restarts(count))
+        idle = 0 if race.best > before + SAME else idle + 1
+        if not race.found or idle >= race.patience:
             break
-        best, found = found[0].score, _race(population, found)
-        if found[0].score < best + SAME:
-            break
-    return found
+    return race.found
 
 
-def _race(population: Population[Record], found: list[Maximum[Record]]) -> list[Maximum[Record]]:
-    """The maxima found so far, with those that the most promising members go on to."""
-    for number, iterations in enumerate(HEATS, 1):
-        reached, left = population.advance(iterations)
-        reached = np.nan_to_num(reached - population.handicaps(), nan=-1e300, neginf=-1e300)
-        promised = reached + np.minimum(np.nan_to_num(left), MOST_LEFT)
-        order = _ranked(reached, promised, [maximum.score for maximum in found])
-        if number < len(HEATS):
+class _Race(Generic[Record]):
+    def __init__(self) -> None:
+        self.found: list[Maximum[Record]] = []
+        self.heats: list[Float64Array] = []  # the first race's promises, after each of its heats
+        self.collapsed: list[float] = []  # each heat's share of members that collapsed
+
+    @property
+    def best(self) -> float:
+        return self.found[0].score if self.found else -np.inf
+
+    @property
+    def patience(self) -> int:
+        """How many races in a row may find nothing better. The fewer starts made for the best, the more."""
+        share = max((abs(heat - self.best) < NEAR).sum() for heat in self.heats) / len(self.heats[0])
+        return 0 if share >= AGREED else 1 if share >= COMMON else 4 if max(self.collapsed) > PRONE else 2
+
+    def run(self, population: Population[Record]) -> None:
+        """Add the maxima that the most promising members go on to."""
+        heats = [] if self.heats else self.heats
+        for number, iterations in enumerate(HEATS, 1):
+            reached, left = population.advance(iterations)
+            reached = np.nan_to_num(
+                reached - (handicaps := population.handicaps()), nan=-1e300, neginf=-1e300
+            )
+            heats.append(promised := reached + np.minimum(np.nan_to_num(left), MOST_LEFT))
+            self.collapsed.append((handicaps > 0).mean())
+            settled = promised - reached < SETTLED
+            order, n_distinct = self._ranked(promised, settled)
+            hopeful = [
+                i
+                for i in order[:n_distinct]
+                if not settled[i] and promised[i] + BEHIND > max(self.best, *promised)
+            ]
+            if number == len(HEATS) or not hopeful:
+                break
             multiple = population.MULTIPLE
-            population = population.only(order[: max(len(order) // 2 // multiple, 1) * multiple])
-    for member in order[:FINALISTS]:
-        if found and promised[member] + HOPE < found[0].score:
-            continue
-        if _is_known(reached[member], promised[member], [maximum.score for maximum in found]):
-            continue
-        with suppress(ValueError):
-            record, history, _ = run_em(population.record(member), population.explorer.source, FINAL)
-            score = history.objective[-1] - record.handicap(population.explorer.sample)
-            if all(abs(score - maximum.score) > SAME / 4 for maximum in found):
-                found = sorted([*found, Maximum(score, record)], key=lambda maximum: -maximum.score)
-    return found
+            kept = min(len(order) // 2 // multiple, -(-n_distinct // multiple))
+            population = population.only(order[: max(kept, 1) * multiple])
+        sound = 0
+        for member in order[:n_distinct][: 2 * FINALISTS]:
+            if sound < FINALISTS and promised[member] + (SETTLED if settled[member] else HOPE) > self.best:
+                sound += self._finish(population.record(member), population.explorer)
 
+    def _finish(self, record: Record, explorer: Explorer[Record]) -> bool:
+        """Run to the maximum, and tell whether that is sound."""
+        try:
+            record, history, _ = run_em(record, explorer.source, FINAL)
+        except ValueError:
+            return False
+        score = history.objective[-1] - (handicap := record.handicap(explorer.sample))
+        if all(abs(score - maximum.score) > SAME / 4 for maximum in self.found):
+            self.found = sorted([*self.found, Maximum(score, record)], key=lambda maximum: -maximum.score)
+        return not handicap
 
-def _is_known(reached: float, promised: float, scores: Sequence[float]) -> bool:
-    """Whether a member has all but arrived at one of these scores."""
-    return promised - reached < 5 * SAME and any(abs(promised - score) < SAME for score in scores)
-
-
-def _ranked(reached: Float64Array, promised: Float64Array, known: list[float]) -> IndexArray:
-    """The members by their promise, but last those that head for the same maximum as another."""
-    order, scores = np.argsort(-promised, kind="stable"), list(known)
-    repeats = np.zeros(len(order), bool)
-    for place, member in enumerate(order):
-        repeats[place] = _is_known(reached[member], promised[member], scores)
-        if not repeats[place] and promised[member] - reached[member] < 5 * SAME:
-            scores.append(promised[member])
-    return order[np.argsort(repeats, kind="stable")]
+    def _ranked(self, promised: Float64Array, settled: np.ndarray) -> tuple[IndexArray, int]:
+        """The members by their promise, but last those that settle where another has; and how many do not."""
+        order, scores = np.argsort(-promised, kind="stable"), [maximum.score for maximum in self.found]
+        repeats = np.zeros(len(order), bool)
+        for place in np.flatnonzero(settled[order]):
+            score = promised[order[place]]
+            repeats[place] = any(abs(score - other) < SAME for other in scores)
+            scores += [] if repeats[place] else [score]
+        return order[np.argsort(repeats, kind="stable")], int((~repeats).sum())

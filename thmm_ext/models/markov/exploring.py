@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.emissions.emission_set import Mixtures
-from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import widened
 from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, IndexArray
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.models.markov.population import SideBySide, fits_side_by_side
 from thmm_ext.models.markov.proposals import Guesses, Proposer
+from thmm_ext.parameters.record import Node
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.search import Explorer, Population
 
+ALPHABETS = ("n_symbols", "n_keys")
 STAY = 0.9  # of a guess that starts from long stays
 BLUR = 0.2  # the share of a frame's weight that goes to all states alike, for symbols
 
@@ -27,6 +28,7 @@ class ChainExplorer(Explorer[Any]):
         blank = {i: value for i, value in enumerate(given.values) if first.slots[i].name not in ALPHABETS}
         super().__init__(first.replace(blank, modules=given.modules, root=first.root), sample, rng)
         self.first, self.starter = first, Starter(sample, rng, first.largest)
+        self.frames = self.starter.frames  # which keep what the emissions derive from them
         self.proposer = Proposer(sample, first.n_states, first.root.has("symbols"), rng)
         self.in_turn = self.given.is_left_right()
         # Labelled frames say where each state is.
@@ -41,23 +43,6 @@ class ChainExplorer(Explorer[Any]):
         """A start in which every state has all of the frames."""
         return self.given.from_labels(self.starter, np.full(len(self.sample.frames), -1))
 
-    @cached_property
-    def priors(self) -> list[int]:
-        """The slots of the priors that a start takes from its frames, and training then leaves."""
-        root = self.given.root
-        nodes = [
-            root,
-            *(node for part in root.parts if not issubclass(part.kind, Mixtures) for node in part.walk()),
-        ]
-        slots = (
-            node.slots[name] for node in nodes for name in ("priors", "prior_frames") if name in node.slots
-        )
-        return [
-            slot
-            for slot in slots
-            if self.given.slots[slot].domain is None and self.given.values[slot] is None
-        ]
-
     def _from_labels(self, labels: IndexArray) -> Any:
         return self.given.from_labels(self.starter, labels)
 
@@ -66,6 +51,15 @@ class ChainExplorer(Explorer[Any]):
 
     def restart(self) -> Any:
         return self._from_labels(self._fresh(1).labels[0])
+
+    def anchored(self, record: Any) -> Any:
+        """The record with the priors that its own states' frames give, so that it no longer matters where it began."""
+        own = self._from_labels(self._posteriors(record).argmax(axis=1))
+        root = self.given.root
+        initials = [node.parts[1] for node in _outside_mixtures(root) if "prior_frames" in node.slots]
+        slots = [slot for initial in initials for node in initial.walk() for slot in node.slots.values()]
+        slots += [root.slots["starts"]] if initials and "starts" in root.slots else []
+        return record.replace({slot: own.values[slot] for slot in [*slots, *prior_slots(self.given)]})
 
     def restarts(self, count: int) -> Population[Any]:
         guesses = self._fresh(count)
@@ -77,13 +71,6 @@ class ChainExplorer(Explorer[Any]):
             return None
         return self._population(self.proposer.varied(self._posteriors(best), count))
 
-    def adopted(self, record: Any) -> Any:
-        """The members shared neutral priors, so that their objectives could be compared."""
-        if not self.priors:
-            return record
-        own = self._from_labels(self._posteriors(record).argmax(axis=1))
-        return record.replace({slot: own.values[slot] for slot in self.priors})
-
     def _posteriors(self, record: Any) -> Float64Array:
         network, sample = record.decoding(), self.sample
         densities = network.densities(sample, FLOAT64)
@@ -93,7 +80,8 @@ class ChainExplorer(Explorer[Any]):
 
     def _population(self, guesses: Guesses) -> Population[Any]:
         if self.population is not SideBySide:
-            priors = {slot: self.neutral.values[slot] for slot in self.priors}
+            # Members share their priors, or their objectives could not be compared.
+            priors = {slot: self.neutral.values[slot] for slot in prior_slots(self.given)}
             return Population(self, [self._from_labels(labels).replace(priors) for labels in guesses.labels])
         (count, length), n = guesses.labels.shape, self.first.n_states
         # As in any start, each state also gets a little of all the ordinary frames.
@@ -106,10 +94,16 @@ class ChainExplorer(Explorer[Any]):
         moves[guesses.sticky] = (totals * (STAY * np.eye(n) + (1 - STAY) / n))[guesses.sticky]
         population = SideBySide(self, self.neutral, count)
         held = [slot for slot in population.sizes if self.given.values[slot] is not None]
-        population.maximize(
-            Frames.of(self.sample), widened(weights, FLOAT64), np.ones((count, n)), moves, held
-        )
+        population.maximize(self.frames, widened(weights, FLOAT64), np.ones((count, n)), moves, held)
         return population
 
 
-ALPHABETS = ("n_symbols", "n_keys")
+def _outside_mixtures(root: Node) -> list[Node]:
+    return [node for part in root.parts if not issubclass(part.kind, Mixtures) for node in part.walk()]
+
+
+def prior_slots(given: Any) -> list[int]:
+    """Those of the priors that a start takes from its frames, and that training then leaves."""
+    nodes = [given.root, *_outside_mixtures(given.root)]
+    slots = (node.slots[name] for node in nodes for name in ("priors", "prior_frames") if name in node.slots)
+    return [slot for slot in slots if given.slots[slot].domain is None and given.values[slot] is None]

@@ -18,7 +18,7 @@ from thmm_ext.inference.hmm import recursions
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.updates import STARVED
 from thmm_ext.models.markov import collapse, estimators, ordering
-from thmm_ext.models.markov.exploring import ChainExplorer
+from thmm_ext.models.markov.exploring import ChainExplorer, prior_slots
 from thmm_ext.models.markov.network import Network
 from thmm_ext.models.markov.transitions import ComponentTransitions
 from thmm_ext.parameters import attributes
@@ -146,6 +146,11 @@ class MarkovParameters(Trainable):
 
     def explorer(self, given: Self, sample: Batch, rng: np.random.Generator) -> Any:
         return ChainExplorer(self, given, sample, rng)
+
+    def anchored(self, given: Self, sample: Batch) -> Self | None:
+        if not prior_slots(given):
+            return None
+        return ChainExplorer(self, given, sample, np.random.default_rng(0)).anchored(self)
 
     def handicap(self, sample: Batch) -> float:
         return collapse.handicap(self, sample)

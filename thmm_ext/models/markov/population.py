@@ -17,7 +17,7 @@ from thmm_ext.parameters.record import Node, Parameters
 from thmm_ext.parameters.update import Rows, Update
 from thmm_ext.training.acceleration import extrapolated, next_longest, step_length
 from thmm_ext.training.convergence import gain_left, gain_ratio
-from thmm_ext.training.search import Explorer, Population
+from thmm_ext.training.search import Population
 
 FIRST_LONGEST = 4.0
 SLOWEST = 0.95  # the most that the ratio of two gains is trusted to be so early
@@ -36,10 +36,11 @@ class SideBySide(Population[Any]):
     """Each emission's node stands for that emission in every member, and each table of the chain gains a first
     axis. The families and their M-steps then serve as they are. Column state * members + member is one's state."""
 
+    explorer: Any
     STEP_WORK, FRAME_SHARE, MULTIPLE = 3e3, 0.3, lanes.LANES
 
     def __init__(
-        self, explorer: Explorer[Any], one: Any, count: int, values: dict[int, Float64Array] | None = None
+        self, explorer: Any, one: Any, count: int, values: dict[int, Float64Array] | None = None
     ) -> None:
         """`values` are (distributions, members, numbers) for each trained slot; by default those of `one`."""
         self.explorer, self.one, self.count = explorer, one, count
@@ -129,7 +130,7 @@ class SideBySide(Population[Any]):
         self.all, self.emissions = record, self.emissions.at(record)
 
     def _step(self) -> Float64Array:
-        frames = Frames.of(self.explorer.sample)
+        frames = self.explorer.frames
         scores, firsts, moves = self._expect(frames, rows := self.emissions.evaluate(frames, FLOAT64, 0))
         self.maximize(frames, rows, firsts, moves)
         return scores
@@ -157,7 +158,7 @@ class SideBySide(Population[Any]):
     def handicaps(self) -> Float64Array:
         if not self.one.root.has("narrows"):
             return np.zeros(self.count)
-        frames, n = Frames.of(self.explorer.sample), self.one.n_states
+        frames, n = self.explorer.frames, self.one.n_states
         logs = self.emissions.evaluate(frames, FLOAT64, 0)
         self._expect(frames, posteriors := logs.copy())
         each = (rows[:, : n * self.count].reshape(len(frames), n, self.count) for rows in (logs, posteriors))

@@ -148,9 +148,9 @@ class Tables(Family):
     def _bank(self, frames: Frames, dtype: np.dtype) -> tuple[TableBank, IndexArray]:
         if (bank := self._banks.get(dtype)) is None:
             bank = self._banks[dtype] = TableBank(self.table.reshape(self.n_columns, -1), dtype)
-        if self not in frames.memo:
-            frames.memo[self] = self._entries(frames)
-        return bank, frames.memo[self]
+        if (key := (Tables, self.order, self.n_symbols)) not in frames.memo:
+            frames.memo[key] = self._entries(frames)
+        return bank, frames.memo[key]
 
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         bank, rows = self._bank(frames, dtype)
