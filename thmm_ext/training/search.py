@@ -17,7 +17,7 @@ HEATS = 11, 11, 15  # iterations, after each of which the slower half drops out
 RACE_WORK = 6e7  # the most for one race
 MOST_STARTS, FEWEST_STARTS = 64, 4
 MOST_RACES = 7
-FINALISTS = 3
+FINALISTS = 2  # of those that still climb after the last heat
 FINAL = Stopping(150, gain=2e-3, accelerated=True)
 MOST_LEFT = 3.0  # nats: an estimate of the gain that is left is trusted no further
 SETTLED = 0.05  # nats left, below which a member's maximum is as good as known
@@ -139,48 +139,42 @@ class _Race(Generic[Record]):
 
     def run(self, population: Population[Record]) -> None:
         """Add the maxima that the most promising members go on to."""
-        heats = [] if self.heats else self.heats
+        heats, arrived = [] if self.heats else self.heats, list[Maximum[Record]]()
         for number, iterations in enumerate(HEATS, 1):
             reached, left = population.advance(iterations)
-            reached = np.nan_to_num(
-                reached - (handicaps := population.handicaps()), nan=-1e300, neginf=-1e300
-            )
+            self.collapsed.append(((handicaps := population.handicaps()) > 0).mean())
+            reached = np.nan_to_num(reached - handicaps, nan=-1e300, neginf=-1e300)
             heats.append(promised := reached + np.minimum(np.nan_to_num(left), MOST_LEFT))
-            self.collapsed.append((handicaps > 0).mean())
             settled = promised - reached < SETTLED
-            order, n_distinct = self._ranked(promised, settled)
-            hopeful = [
-                i
-                for i in order[:n_distinct]
-                if not settled[i] and promised[i] + BEHIND > max(self.best, *promised)
-            ]
-            if number == len(HEATS) or not hopeful:
+            distinct, repeats = self._ranked(promised, settled)
+            # The leader of those that have settled is set aside, since all that are ahead of it may yet collapse.
+            arrived += [Maximum(promised[i], population.record(i)) for i in distinct[settled[distinct]][:1]]
+            climbing = distinct[~settled[distinct]]
+            if number == len(HEATS) or not (promised[climbing] + BEHIND > max(self.best, *promised)).any():
                 break
             multiple = population.MULTIPLE
-            kept = min(len(order) // 2 // multiple, -(-n_distinct // multiple))
-            population = population.only(order[: max(kept, 1) * multiple])
-        sound = 0
-        for member in order[:n_distinct][: 2 * FINALISTS]:
-            if sound < FINALISTS and promised[member] + (SETTLED if settled[member] else HOPE) > self.best:
-                sound += self._finish(population.record(member), population.explorer)
+            kept = max(min(len(population) // 2 // multiple, -(-len(distinct) // multiple)), 1) * multiple
+            population = population.only(np.concatenate([distinct, repeats])[:kept])
+        leader = max(arrived, key=lambda maximum: maximum.score, default=None)
+        if leader is not None and leader.score > self.best + SAME:
+            self._finish(leader.record, population.explorer)
+        for member in climbing[:FINALISTS]:
+            if promised[member] + HOPE > self.best:
+                self._finish(population.record(member), population.explorer)
 
-    def _finish(self, record: Record, explorer: Explorer[Record]) -> bool:
-        """Run to the maximum, and tell whether that is sound."""
-        try:
+    def _finish(self, record: Record, explorer: Explorer[Record]) -> None:
+        with suppress(ValueError):
             record, history, _ = run_em(record, explorer.source, FINAL)
-        except ValueError:
-            return False
-        score = history.objective[-1] - (handicap := record.handicap(explorer.sample))
-        if all(abs(score - maximum.score) > SAME / 4 for maximum in self.found):
-            self.found = sorted([*self.found, Maximum(score, record)], key=lambda maximum: -maximum.score)
-        return not handicap
+            score = history.objective[-1] - record.handicap(explorer.sample)
+            if all(abs(score - maximum.score) > SAME / 4 for maximum in self.found):
+                self.found = sorted([*self.found, Maximum(score, record)], key=lambda maximum: -maximum.score)
 
-    def _ranked(self, promised: Float64Array, settled: np.ndarray) -> tuple[IndexArray, int]:
-        """The members by their promise, but last those that settle where another has; and how many do not."""
+    def _ranked(self, promised: Float64Array, settled: np.ndarray) -> tuple[IndexArray, IndexArray]:
+        """The members by their promise, and apart from them those that settle where another has."""
         order, scores = np.argsort(-promised, kind="stable"), [maximum.score for maximum in self.found]
         repeats = np.zeros(len(order), bool)
         for place in np.flatnonzero(settled[order]):
             score = promised[order[place]]
             repeats[place] = any(abs(score - other) < SAME for other in scores)
             scores += [] if repeats[place] else [score]
-        return order[np.argsort(repeats, kind="stable")], int((~repeats).sum())
+        return order[~repeats], order[repeats]
