@@ -92,8 +92,8 @@ class SideBySide(Population[Any]):
                 if cycle:
                     lengths = step_length(gain_ratio(objectives), longest)
                     self._leap(path, lengths)
-                    self._step()
-                objective = self._step()
+                    self.step()
+                objective = self.step()
                 if cycle:
                     kept = objective >= objectives[-1]
                     longest, objective = (
@@ -103,7 +103,7 @@ class SideBySide(Population[Any]):
                     self._restore(~kept, path[-1])
                 objectives, path = [objective], [self.all]
                 for _ in range(2):
-                    objectives.append(self._step())
+                    objectives.append(self.step())
                     path.append(self.all)
             return objectives[-1], gain_left(objectives, np.minimum(gain_ratio(objectives), SLOWEST))
 
@@ -129,7 +129,7 @@ class SideBySide(Population[Any]):
     def _load(self, record: Any) -> None:
         self.all, self.emissions = record, self.emissions.at(record)
 
-    def _step(self) -> Float64Array:
+    def step(self) -> Float64Array:
         frames = self.explorer.frames
         scores, firsts, moves = self._expect(frames, rows := self.emissions.evaluate(frames, FLOAT64, 0))
         self.maximize(frames, rows, firsts, moves)
