@@ -62,19 +62,17 @@ class Frames:
         return self.features(slice(i, i + 1))
 
     def features(self, which: slice) -> "Frames":
-        values = np.ascontiguousarray(self.values[:, which])
-        largest = None if self.largest is None else self.largest[which]
-        return Frames(
-            values,
-            self.gaps,
-            lambda order: self.past(order)[:, :, which],
-            self.place,
-            False,
-            largest,
-            {},
-            self.inputs,
-            self.input_names,
-        )
+        if (key := ("features", which.start, which.stop)) not in self.memo:
+            values, past = np.ascontiguousarray(self.values[:, which]), self.past
+            self.memo[key] = replace(
+                self,
+                values=values,
+                past=lambda order: past(order)[:, :, which],
+                training=False,
+                largest=None if self.largest is None else self.largest[which],
+                memo={},
+            )
+        return self.memo[key]
 
     def without_past(self) -> "Frames":
         return replace(self, past=_no_past)

@@ -23,6 +23,8 @@ from thmm_ext.parameters.record import Parameters
 from thmm_ext.parameters.update import Rule
 from thmm_ext.training.acceleration import Extrapolation
 from thmm_ext.training.convergence import History, Stopping, gain_left, gain_ratio
+from thmm_ext.training.effort import USUAL_TOL
+from thmm_ext.training.quasi_newton import Ascent, Chart
 from thmm_ext.training.sources import SAMPLE_FRAMES, Source, unweighted
 
 REMEMBERED = 4  # ratios of gains, of which the slowest counts
@@ -71,6 +73,19 @@ class Trainable(Parameters):
         """The `Explorer` that proposes other starts than this record, which was started from `given`.
         None is for the one that starts `given` anew each time."""
 
+    @property
+    def has_chart(self) -> bool:
+        """Whether quasi-Newton steps pay for this record."""
+        return False
+
+    def chart(self, statistics: Statistics) -> Chart:
+        """The coordinates for those steps around this record, whose E-step gave the statistics."""
+        raise NotImplementedError
+
+    def relaxed(self, source: Source) -> Self:
+        """What a default fit and a summary work on, where this record's maximum is unsound. `hedged` undoes it."""
+        return self
+
     def revise(self, anchor: Self, observed: Sequence[Statistics], rule: Rule) -> Self:
         """One M-step by a rule that leans on `anchor`, from exact statistics."""
         raise NotImplementedError
@@ -96,9 +111,11 @@ class Trainable(Parameters):
         """How much of the sample's log-likelihood is owed to parts that have shrunk onto a few values."""
         return 0.0
 
-    def refloored(self, sample: Batch) -> Self:
-        """The record itself or, if a part has shrunk onto repeated values, one with floors to go on from."""
-        return self
+    def anchored(self, given: Self, sample: Batch) -> Self | None:
+        """If priors came from the start, a record to go on from whose priors come from this maximum instead."""
+
+    def refloored(self, sample: Batch) -> Self | None:
+        """If a part has shrunk onto repeated values, a record with higher floors to go on from."""
 
     def hedged(self, statistics: Statistics, nats: float) -> Self:
         """The record with a start that is not certain, at a cost to the log-likelihood of at most `nats`."""
@@ -147,12 +164,12 @@ class Trainable(Parameters):
     def scored(self, batch: Batch, *options: Any) -> tuple[Float64Array, Statistics]:
         """`expect`, with "log_likelihood" and "frames" among the sums."""
         scores, statistics = self.expect(self.checked(batch), *options)
-        statistics["log_likelihood"] = _weighted_sum(scores, batch)
+        statistics["log_likelihood"] = weighted_sum(scores, batch)
         statistics["frames"] = batch.weighted_frames
         return scores, statistics
 
     def weighted_score(self, batch: Batch) -> float:
-        return _weighted_sum(self.score(self.checked(batch)), batch)
+        return weighted_sum(self.score(self.checked(batch)), batch)
 
     def differentiated(self, source: Source, slots: list[int]) -> tuple[float, dict[int, Float64Array]]:
         """The log-likelihood of all the data, and its exact gradient by the value of each of these slots."""
@@ -165,7 +182,7 @@ class Trainable(Parameters):
         tensors: list[Any] = [None if value is None else torch.tensor(value) for value in self.values]
         wanted = [tensors[slot].requires_grad_() for slot in slots]
         scores = self.tracked(tensors, batch := self.checked(batch), batch).cpu()
-        sums = Statistics(log_likelihood=_weighted_sum(scores.numpy(force=True), batch))
+        sums = Statistics(log_likelihood=weighted_sum(scores.numpy(force=True), batch))
         if wanted:
             weights = torch.ones_like(scores) if batch.weights is None else torch.tensor(batch.weights)
             gradients = torch.autograd.grad(scores, wanted, weights, materialize_grads=True)
@@ -191,7 +208,7 @@ class Trainable(Parameters):
         return modules
 
 
-def _weighted_sum(scores: Float64Array, batch: Batch) -> float:
+def weighted_sum(scores: Float64Array, batch: Batch) -> float:
     terms = scores if batch.weights is None else scores[batch.weights > 0] * batch.weights[batch.weights > 0]
     return terms.item() if len(terms) == 1 else float(terms.sum())
 
@@ -215,7 +232,8 @@ class _Step(NamedTuple, Generic[Record]):
 
 
 def run_em(parameters: Record, source: Source, stopping: Stopping, verbose: bool = False) -> Fit[Record]:
-    """Iterate until `stopping` says so. If it allows, every third step is followed by an extrapolation."""
+    """Iterate until `stopping` says so. If it allows, every third step is followed by an extrapolation or,
+    for a record that has a chart, quasi-Newton steps take over."""
     with closing(_Run[Record](source, stopping, verbose)) as run:
         return run.from_start(parameters)
 
@@ -233,7 +251,9 @@ class _Run(Generic[Record]):
         climbs, step = parameters.climbs, self._step(parameters)
         path = [parameters]  # the records since the last extrapolation, of which three are kept
         while True:
-            self._record(step)
+            self._record(step.objective, step.statistics)
+            if len(path) == 3 and self.stopping.accelerated and parameters.has_chart:
+                return self._ascend(Ascent(step.old, step.statistics, self.source))
             path, ahead = [*path[-3:], step.new], None
             if estimated := len(path) == 4 and climbs:
                 self._estimate_gain()
@@ -249,20 +269,42 @@ class _Run(Generic[Record]):
     def _estimate_gain(self) -> None:
         """An extrapolation stirs up quick modes, behind which the slowest hides for a while."""
         self.ratios.append(gain_ratio(self.history.objective))
-        self.history.remaining_gain = gain_left(self.history.objective, max(self.ratios))
+        self.history.remaining_gain = float(gain_left(self.history.objective, max(self.ratios)))
 
     def _has_converged(self, estimated: bool = True) -> bool:
         (_, tol, gain, _), history = self.stopping, self.history
-        if tol is not None and len(history.objective) > 1:
-            return abs(history.objective[-1] - history.objective[-2]) < tol * history.frames
-        return estimated and gain is not None and (history.remaining_gain or 0.0) < gain
+        last = abs(history.objective[-1] - history.objective[-2]) if len(history.objective) > 1 else np.inf
+        if tol is not None:
+            return last < tol * history.frames
+        if gain is None or not estimated:
+            return False
+        # Early on, gains that shrink fast can hide a long plateau, so the last must be small too.
+        return (history.remaining_gain or 0.0) < gain and last < min(gain, USUAL_TOL * history.frames)
 
     def _proposal(self, path: list[Record]) -> Record | None:
-        if not self.stopping.accelerated or self.passes + 2 > self.stopping.max_iter:
+        # A user's emission keeps its parameters to itself. An estimate of the gain needs four more passes.
+        if (
+            not self.stopping.accelerated
+            or path[0].root.has("trained")
+            or self.passes + 4 > self.stopping.max_iter
+        ):
             return None
         if self._has_converged():
             return self.extrapolation.revived(path)
         return self.extrapolation.onward(path, self.ratios[-1])
+
+    def _ascend(self, ascent: Ascent) -> Fit[Record]:
+        assert self.stopping.gain is not None
+        before = self.passes
+        for point in ascent.steps(self.stopping.gain):
+            self.passes = before + ascent.passes
+            self._record(point.objective, point.statistics)
+            if self.passes >= self.stopping.max_iter:
+                break
+        else:
+            self.history.stop_reason = "converged"
+        self.history.remaining_gain = ascent.remaining_gain
+        return Fit(ascent.point.record, self.history, ascent.point.statistics)
 
     def _expect(self, parameters: Record) -> Statistics:
         stop_if_interrupted()
@@ -285,9 +327,9 @@ class _Run(Generic[Record]):
         self.extrapolation.judged(kept := step is not None and step.objective > to_beat)
         return step if kept else None
 
-    def _record(self, step: _Step[Record]) -> None:
-        (objective := self.history.objective).append(step.objective)
-        self.history.frames, now = step.statistics["frames"], time.perf_counter()
+    def _record(self, reached: float, statistics: Statistics) -> None:
+        (objective := self.history.objective).append(reached)
+        self.history.frames, now = statistics["frames"], time.perf_counter()
         if self.verbose and len(objective) > 1:
             gain, seconds = objective[-1] - objective[-2], now - self._last_time
             print(f"[{len(objective) - 1}] Improvement: {gain:.6g}, Time: {seconds:.4f}s")

@@ -7,20 +7,24 @@ from typing import Generic, NamedTuple, Self
 import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
-from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.training.convergence import Stopping
 from thmm_ext.training.effort import STEP_WORK, frame_work
 from thmm_ext.training.em import Record, run_em
 from thmm_ext.training.sources import InMemory
 
-HEATS = 12, 12, 16  # iterations, after each of which the slower half drops out
+HEATS = 11, 11, 15  # iterations, after each of which the slower half drops out
 RACE_WORK = 6e7  # the most for one race
 MOST_STARTS, FEWEST_STARTS = 64, 4
-MOST_RACES = 5
-FINALISTS = 3
+MOST_RACES = 7
+FINALISTS = 2  # of those that still climb after the last heat
 FINAL = Stopping(150, gain=2e-3, accelerated=True)
-SLOWEST = 0.95  # the most that the ratio of two gains is trusted to be so early
+MOST_LEFT = 3.0  # nats: an estimate of the gain that is left is trusted no further
+SETTLED = 0.05  # nats left, below which a member's maximum is as good as known
+BEHIND = 10.0  # nats by which a member that still climbs may trail, and be waited for
+NEAR = 0.3  # nats from the best maximum, within which a start is taken to have made for it
+AGREED, COMMON = 0.7, 0.15  # shares of the starts
+PRONE = 0.25  # the share of members that collapse where sound maxima are hard to find
 SAME = 0.02  # nats between two maxima that count as one
 HOPE = 2.0  # nats by which a start may yet outdo what its gains foretell
 
@@ -38,15 +42,16 @@ class Population(Generic[Record]):
     def __len__(self) -> int:
         return len(self.records)
 
-    def step(self) -> Float64Array:
-        """One iteration. Returns each member's objective before it, which is -inf once one has broken down."""
-        objectives = np.full(len(self), -np.inf)
+    def advance(self, iterations: int) -> tuple[Float64Array, Float64Array]:
+        """Each member's objective after about so many iterations, and what it seems to have left to gain."""
+        reached, left = np.full(len(self), -np.inf), np.zeros(len(self))
         for i, record in enumerate(self.records):
-            with suppress(ValueError):
-                statistics = self.explorer.source.expectation(record)
-                self.records[i], log_prior = record.maximize(statistics)
-                objectives[i] = statistics["log_likelihood"] + log_prior
-        return objectives
+            with suppress(ValueError):  # it has broken down
+                self.records[i], history, _ = run_em(
+                    record, self.explorer.source, FINAL._replace(max_iter=iterations)
+                )
+                reached[i], left[i] = history.objective[-1], history.remaining_gain or 0.0
+        return reached, left
 
     def handicaps(self) -> Float64Array:
         return np.array([record.handicap(self.explorer.sample) for record in self.records])
@@ -78,6 +83,10 @@ class Explorer(Generic[Record]):
         """Starts that keep most of a maximum."""
         return None
 
+    def maxima(self, first: Record) -> "list[Maximum[Record]]":
+        """What a search finds, best first; nothing, if the problem is too large for one."""
+        return search(self, first)
+
     def adopted(self, record: Record) -> Record:
         """A winner, made ready to go on with all the data."""
         return record
@@ -93,67 +102,79 @@ def explorer_of(first: Record, given: Record, sample: Batch, rng: np.random.Gene
 
 
 def search(explorer: Explorer[Record], first: Record) -> list[Maximum[Record]]:
-    """The distinct maxima that were found, best first. None, if the problem is too large to search."""
+    """The distinct maxima that were found, best first. Nothing, if the problem is too large to search."""
     kind, frames = explorer.population, len(explorer.sample.frames)
     step = kind.STEP_WORK + kind.FRAME_SHARE * frames * frame_work(Coordinates(first).size)
     iterations = sum(heat / 2**k for k, heat in enumerate(HEATS))
     count = min(int(RACE_WORK / (step * iterations)), MOST_STARTS) // kind.MULTIPLE * kind.MULTIPLE
     if count < FEWEST_STARTS or not explorer.worthwhile:
         return []
-    found = _race(explorer.restarts(count), [])
-    for _ in range(MOST_RACES - 1):
-        if not found or (population := explorer.variations(found[0].record, count)) is None:
+    race, idle = _Race[Record](), 0  # races since the last that found something better
+    for number in range(MOST_RACES):
+        before = race.best
+        with suppress(ValueError):  # members that run together break down together
+            varied = explorer.variations(race.found[0].record, count) if number and idle % 2 == 0 else None
+            race.run(varied or explorer.restarts(count))
+        idle = 0 if race.best > before + SAME else idle + 1
+        if not race.found or idle >= race.patience:
             break
-        best, found = found[0].score, _race(population, found)
-        if found[0].score < best + SAME:
-            break
-    return found
+    return race.found
 
 
-def _race(population: Population[Record], found: list[Maximum[Record]]) -> list[Maximum[Record]]:
-    """The maxima found so far, with those that the most promising members go on to."""
-    for number, iterations in enumerate(HEATS, 1):
-        objectives = []
-        for _ in range(iterations):
-            stop_if_interrupted()
-            objectives.append(population.step())
-        reached, promised = _prospects(objectives) - population.handicaps()
-        order = _ranked(reached, promised, [maximum.score for maximum in found])
-        if number < len(HEATS):
+class _Race(Generic[Record]):
+    def __init__(self) -> None:
+        self.found: list[Maximum[Record]] = []
+        self.heats: list[Float64Array] = []  # the first race's promises, after each of its heats
+        self.collapsed: list[float] = []  # each heat's share of members that collapsed
+
+    @property
+    def best(self) -> float:
+        return self.found[0].score if self.found else -np.inf
+
+    @property
+    def patience(self) -> int:
+        """How many races in a row may find nothing better. The fewer starts made for the best, the more."""
+        share = max((abs(heat - self.best) < NEAR).sum() for heat in self.heats) / len(self.heats[0])
+        return 0 if share >= AGREED else 1 if share >= COMMON else 4 if max(self.collapsed) > PRONE else 2
+
+    def run(self, population: Population[Record]) -> None:
+        """Add the maxima that the most promising members go on to."""
+        heats, arrived = [] if self.heats else self.heats, list[Maximum[Record]]()
+        for number, iterations in enumerate(HEATS, 1):
+            reached, left = population.advance(iterations)
+            self.collapsed.append(((handicaps := population.handicaps()) > 0).mean())
+            reached = np.nan_to_num(reached - handicaps, nan=-1e300, neginf=-1e300)
+            heats.append(promised := reached + np.minimum(np.nan_to_num(left), MOST_LEFT))
+            settled = promised - reached < SETTLED
+            distinct, repeats = self._ranked(promised, settled)
+            # The leader of those that have settled is set aside, since all that are ahead of it may yet collapse.
+            arrived += [Maximum(promised[i], population.record(i)) for i in distinct[settled[distinct]][:1]]
+            climbing = distinct[~settled[distinct]]
+            if number == len(HEATS) or not (promised[climbing] + BEHIND > max(self.best, *promised)).any():
+                break
             multiple = population.MULTIPLE
-            population = population.only(order[: max(len(order) // 2 // multiple, 1) * multiple])
-    for member in order[:FINALISTS]:
-        if found and promised[member] + HOPE < found[0].score:
-            continue
-        if _is_known(reached[member], promised[member], [maximum.score for maximum in found]):
-            continue
+            kept = max(min(len(population) // 2 // multiple, -(-len(distinct) // multiple)), 1) * multiple
+            population = population.only(np.concatenate([distinct, repeats])[:kept])
+        leader = max(arrived, key=lambda maximum: maximum.score, default=None)
+        if leader is not None and leader.score > self.best + SAME:
+            self._finish(leader.record, population.explorer)
+        for member in climbing[:FINALISTS]:
+            if promised[member] + HOPE > self.best:
+                self._finish(population.record(member), population.explorer)
+
+    def _finish(self, record: Record, explorer: Explorer[Record]) -> None:
         with suppress(ValueError):
-            record, history, _ = run_em(population.record(member), population.explorer.source, FINAL)
-            score = history.objective[-1] - record.handicap(population.explorer.sample)
-            if all(abs(score - maximum.score) > SAME / 4 for maximum in found):
-                found = sorted([*found, Maximum(score, record)], key=lambda maximum: -maximum.score)
-    return found
+            record, history, _ = run_em(record, explorer.source, FINAL)
+            score = history.objective[-1] - record.handicap(explorer.sample)
+            if all(abs(score - maximum.score) > SAME / 4 for maximum in self.found):
+                self.found = sorted([*self.found, Maximum(score, record)], key=lambda maximum: -maximum.score)
 
-
-def _prospects(objectives: list[Float64Array]) -> Float64Array:
-    """(2, members): the objective, and what it would come to if the gains shrank as they last did."""
-    first, second, third = np.nan_to_num(objectives[-3:], nan=-1e300, neginf=-1e300)
-    last = np.maximum(third - second, 0)
-    ratio = np.minimum(last / np.maximum(second - first, 1e-9), SLOWEST)
-    return np.array([third, third + last * ratio / (1 - ratio)])
-
-
-def _is_known(reached: float, promised: float, scores: Sequence[float]) -> bool:
-    """Whether a member has all but arrived at one of these scores."""
-    return promised - reached < 5 * SAME and any(abs(promised - score) < SAME for score in scores)
-
-
-def _ranked(reached: Float64Array, promised: Float64Array, known: list[float]) -> IndexArray:
-    """The members by their promise, but last those that head for the same maximum as another."""
-    order, scores = np.argsort(-promised, kind="stable"), list(known)
-    repeats = np.zeros(len(order), bool)
-    for place, member in enumerate(order):
-        repeats[place] = _is_known(reached[member], promised[member], scores)
-        if not repeats[place] and promised[member] - reached[member] < 5 * SAME:
-            scores.append(promised[member])
-    return order[np.argsort(repeats, kind="stable")]
+    def _ranked(self, promised: Float64Array, settled: np.ndarray) -> tuple[IndexArray, IndexArray]:
+        """The members by their promise, and apart from them those that settle where another has."""
+        order, scores = np.argsort(-promised, kind="stable"), [maximum.score for maximum in self.found]
+        repeats = np.zeros(len(order), bool)
+        for place in np.flatnonzero(settled[order]):
+            score = promised[order[place]]
+            repeats[place] = any(abs(score - other) < SAME for other in scores)
+            scores += [] if repeats[place] else [score]
+        return order[~repeats], order[repeats]

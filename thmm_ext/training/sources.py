@@ -67,7 +67,7 @@ class Source(ABC):
         return partial(_pick, np.sort(order[:enough]), longest)
 
 
-def unweighted(sample: Batch, keep_all: bool = False) -> Batch:
+def unweighted(sample: Batch, keep_all: bool = False, frames: int = SAMPLE_FRAMES) -> Batch:
     """A sample to start from: each sequence about as often as its weight says, in an order that depends on the
     sequences alone. A start then treats a weight as repeats, and does not depend on how the data was sorted."""
     counts = np.ones(len(sample)) if sample.weights is None else sample.weights
@@ -75,7 +75,7 @@ def unweighted(sample: Batch, keep_all: bool = False) -> Batch:
     order = np.lexsort(
         [np.add.reduceat(first * np.sqrt(1 + sample.positions()), sample.offsets[:-1]), sample.lengths]
     )
-    counts, most = counts[order], max(SAMPLE_FRAMES, len(sample.frames))
+    counts, most = counts[order], max(frames, len(sample.frames))
     if (counts % 1).any() or sample.weighted_frames > most:
         scale = max(min(MEAN_REPEATS / counts.mean(), most / sample.weighted_frames), 1 / counts.max())
         counts = np.diff(np.floor(0.5 + (scale * counts).cumsum()), prepend=0)
@@ -182,6 +182,26 @@ def _opened(item: Any) -> tuple[Any, Any]:
     """A batch's sequences, and its weights or None."""
     item = item[0] if _is_wrapped(item) else item
     return item if _is_weighted(item) else (item, None)
+
+
+class _InFloat64(Source):
+    def __init__(self, source: Source, n_features: int | None) -> None:
+        self.source, self.n_features = source, n_features
+
+    def map(self, function: Callable[[Batch], Result]) -> Iterable[Result]:
+        return self.source.map(partial(_on_float64, function, self.n_features))
+
+
+def _on_float64(function: Callable[[Batch], Result], n_features: int | None, batch: Batch) -> Result:
+    batch = as_batch(batch, n_features)
+    return function(replace(batch, frames=batch.frames.astype(np.float64)))
+
+
+def in_float64(source: Source, n_features: int | None) -> Source:
+    """A copy of the data for work that takes differences of scores, which in float32 would be rounding error."""
+    if isinstance(source, InMemory):
+        return _on_float64(InMemory, n_features, source.batch)
+    return _InFloat64(source, n_features)
 
 
 def _is_batch(item: Any) -> bool:
