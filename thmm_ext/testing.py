@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.emissions.emission_set import emission_set
+from thmm_ext.emissions.families.von_mises import angles_in, wrapped
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group, widened
 from thmm_ext.emissions.integration import integrals
@@ -75,6 +76,8 @@ class _Suite:
         if len(joined) < 50:
             raise ValueError(f"X has {len(joined)} complete frames with a complete past, but needs 50.")
         joined = joined[rng.permutation(len(joined))[:MOST_FRAMES]]
+        for _, angles in angles_in(self.emission.root, joined):  # onto the turn that it samples
+            angles[...] = wrapped(angles)
         self.frames = _frames(joined[:, 0], joined[:, 1:])
         # Shares of the data that differ, so that mishandling them shows: by value, and by size of step.
         steps = np.abs(joined[:, 0] - joined[:, -1]).sum(axis=1)

@@ -134,6 +134,21 @@ def test_gradients_are_the_slopes_of_scipys_density(cls):
         assert slopes.numpy() == approx(np.array(steps) / 2e-6, rel=1e-4)
 
 
+def test_forecasts_of_angles_near_pi_stay_there():
+    model, law = te.TemporalHMM([te.VonMises([3.0], [4.0])]), stats.vonmises(4.0, 3.0)
+    forecast, variance = model.forecast(np.zeros(3), 1), stats.vonmises(4.0).expect(np.square)
+    assert (forecast.means.item(), forecast.covariances.item()) == approx((3.0, variance))
+    assert np.ravel(forecast.quantiles([0.01, 0.9])) == approx(law.ppf([0.01, 0.9]))
+
+    def moments(step):
+        states = [dist.IndependentComponents([step, te.VonMises([mean], [1.0])]) for mean in (2.0, -2.5)]
+        forecast = te.TemporalHMM(states, EDGES).forecast(np.ones((1, 3, 2)), 1, random_state=0)
+        return forecast.means[0, 0, 1].item(), forecast.covariances[0, 0, 1, 1].item()
+
+    # A LogNormal's forecast is simulated.
+    assert moments(dist.LogNormal([0.0], [[1.0]])) == approx(moments(dist.Gamma([1.0], [1.0])), rel=0.05)
+
+
 @pytest.mark.parametrize("cls", [te.NegativeBinomial, te.Beta])
 def test_forecasts_have_scipys_moments_and_quantiles(cls):
     _, law, pairs = FAMILIES[cls]
@@ -154,6 +169,7 @@ def test_an_angles_residual_is_its_place_from_minus_pi(kappa):
 def test_angles_fit_alike_in_any_range_and_a_mean_near_pi_has_a_short_interval():
     x = two_states(te.VonMises).sample(1, 300, 2).numpy().ravel()
     turned = x + 2 * np.pi * np.random.default_rng(0).integers(-9, 9, len(x))
+    check_emission(te.VonMises(), turned[None, :, None])
     tables = [
         te.TemporalHMM([te.VonMises(), te.VonMises()], random_state=0).fit(y).summary(y) for y in (x, turned)
     ]
@@ -258,6 +274,15 @@ def test_a_state_of_mostly_zeros_is_not_taken_for_a_collapse():
     X = (truth := te.TemporalHMM([rain(0.125, 1.0), rain(0.875, 3.0)], EDGES)).sample(1, 400, 0)
     model = te.TemporalHMM([dist.ZeroInflated(dist.Gamma()) for _ in range(2)], random_state=0).fit(X)
     assert model.score(X) > truth.fit(X).score(X) - 1e-4
+
+
+@pytest.mark.parametrize(
+    ("inner", "advice"),
+    [(dist.LogNormal(), "IndependentComponents"), (te.AutoregressiveNormal(), "DiracDelta")],
+)
+def test_what_cannot_be_inflated_feature_by_feature_is_refused(inner, advice):
+    with pytest.raises(ValueError, match=advice):
+        te.TemporalHMM([dist.ZeroInflated(inner)]).fit(np.random.default_rng(0).random((1, 20, 2)))
 
 
 def test_all_stand_side_by_side_on_a_table_with_gaps(tmp_path):

@@ -123,9 +123,9 @@ class NegativeBinomials(InTorch):
         above = np.where(x < 0, 0, tails.log_beta_below(np.floor(k) + 1, size, q, p))
         return tails.Tails(below, above, density, np.where(x == np.floor(k), density, -np.inf))
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> Any:
         alphas = np.maximum(self.dispersions[column], LEAST**2)
-        return rng.poisson(rng.gamma(1 / alphas, alphas * self.means[column], (n, self.d))).astype(FLOAT64)
+        return rng.poisson(rng.gamma(1 / alphas, alphas * self.means[column], (n, self.d)))
 
     def estimate(self, statistics: Histogram, update: Update) -> None:
         counts, features = np.divmod(statistics.keys, self.d)

@@ -1,6 +1,7 @@
 """The von Mises distribution of angles."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from thmm_ext.emissions.served import FrameDistribution
 from thmm_ext.emissions.tails import Tails
 from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray
 from thmm_ext.parameters.domains import POSITIVE, REAL
-from thmm_ext.parameters.record import Node
+from thmm_ext.parameters.record import Node, Parameters
 from thmm_ext.parameters.update import Update
 
 TURN = 2 * math.pi
@@ -79,26 +80,31 @@ class Angles(ExponentialFamily):
             kappas * means.sin(),
         ]
 
+    def load(self, parameters: Parameters) -> None:
+        super().load(parameters)
+        self._model = parameters.root, parameters.values  # not the record, which holds this group
+
+    def _centres(self) -> Float64Array:
+        """(features,): of the turn on which forecasts lie."""
+        return _centres(*self._model, self.nodes[0].scope.feature)
+
     def moments(self) -> tuple[Float64Array, Float64Array]:
-        """Of the angle from -π to π: what lies beyond the nearer end comes back a whole turn away."""
-        means, kappas = wrapped(self.means), self.concentrations
+        """What lies beyond the nearer end of the turn comes back a whole turn away."""
+        means, kappas = wrapped(self.means - (centres := self._centres())), self.concentrations
         room = math.pi - np.abs(means)
         beyond, pull = (np.exp(_log_integral(room, math.pi, kappas, power)) for power in (0, 1))
         squares = 2 * np.exp(_log_integral(0.0, math.pi, kappas, 2))
         variances = squares - 2 * TURN * pull + TURN**2 * beyond * (1 - beyond)
-        return means - np.sign(means) * TURN * beyond, variances
+        return centres + means - np.sign(means) * TURN * beyond, variances
 
     def tails(self, frames: Frames, joint: bool) -> Float64Array:
-        # Residuals are of observed angles, in any turn. The search for a quantile needs a function that only rises.
-        return super().tails(
-            Frames(wrapped(frames.as_type(FLOAT64)), frames.gaps) if joint else frames, joint
-        )
-
-    def cdf(self, x: Float64Array) -> Tails:
-        means, kappas = wrapped(self.means), self.concentrations
-        offsets = np.clip(x, -math.pi, math.pi) - means
+        """Residuals, which are `joint`, are of angles in any turn, counted from -π. Quantiles lie on one turn."""
+        x, centres = np.nan_to_num(frames.as_type(FLOAT64))[:, None], 0.0 if joint else self._centres()
+        means, kappas = wrapped(self.means - centres), self.concentrations
+        offsets = (wrapped(x) if joint else np.clip(x - centres, -math.pi, math.pi)) - means
         below, above = _log_arc(-math.pi - means, offsets, kappas), _log_arc(offsets, math.pi - means, kappas)
-        return Tails(below, above, kappas * (np.cos(offsets) - 1) - np.log(TURN * i0e(kappas)))
+        density = kappas * (np.cos(offsets) - 1) - np.log(TURN * i0e(kappas))
+        return Tails(below, above, density).stacked(frames.values, self.n_columns)
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return wrapped(self.means[column] + rng.vonmises(0.0, self.concentrations[column], (n, self.d)))
@@ -121,6 +127,29 @@ class Angles(ExponentialFamily):
 
 
 VonMises.family = Angles
+
+
+def _centres(root: Node, values: tuple[Any, ...], feature: int | None) -> Float64Array:
+    """For the angles in one feature, or in all: the direction opposite the widest gap between a model's means."""
+    nodes = (node for node in root.walk() if node.kind is Angles and node.scope.feature == feature)
+    means = np.vstack([values[node.slots["means"]].reshape(node.size, -1) for node in nodes])
+    gaps = np.diff(means := np.sort(wrapped(means), axis=0), axis=0, append=means[:1] + TURN)
+    middles = np.take_along_axis(means + gaps / 2, gaps.argmax(axis=0)[None], axis=0)[0]
+    return wrapped(middles - math.pi)
+
+
+def angles_in(root: Node, frames: Float64Array) -> Iterator[tuple[int | None, Float64Array]]:
+    """Each feature that a model takes for an angle, or None for all, and a view of it in (..., features) frames."""
+    for feature in {node.scope.feature for node in root.walk() if node.kind is Angles}:
+        yield feature, frames if feature is None else frames[..., feature : feature + 1]
+
+
+def on_forecast_turns(parameters: Parameters, drawn: Float64Array) -> Float64Array:
+    """(..., features) draws with their angles moved, in place, to the turns that exact forecasts use."""
+    for feature, own in angles_in(parameters.root, drawn):
+        centres = _centres(parameters.root, parameters.values, feature)
+        own[...] = centres + wrapped(own - centres)
+    return drawn
 
 
 def _log_arc(start: Float64Array, stop: Float64Array, kappas: Float64Array) -> Float64Array:

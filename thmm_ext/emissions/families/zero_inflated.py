@@ -35,10 +35,14 @@ class ZeroInflations(Composite):
     def read(cls, module: Any, reader: Reader, scope: Scope) -> Node:
         priors = reader.slot(module, "priors", scope, UNIT, inertia=inertia_of(module))
         inner = read_emission(reader.get(module, "distribution"), reader, scope.inside("distribution"))
-        if any("module" in part.settings or part.settings.get("order") for part in inner.walk()):
+        if (
+            inner.has("order")
+            or inner.has("inputs")
+            or any("module" in part.settings for part in inner.walk())
+        ):
             raise ValueError(
                 f"The ZeroInflated at {scope.path[:-1]} holds a distribution that has code of its own or depends on "
-                "earlier frames. Use GeneralMixtureModel([DiracDelta([1.0]), distribution])."
+                "inputs or earlier frames. Use GeneralMixtureModel([DiracDelta([1.0]), distribution])."
             )
         node = Node(
             cls, scope, {}, {"inflated": True}, (Node(Bernoullis, scope, {"probs": priors}, {}), inner)

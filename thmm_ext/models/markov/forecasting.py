@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.emissions.emission_set import draw_each
+from thmm_ext.emissions.families.von_mises import on_forecast_turns
 from thmm_ext.emissions.group import Linear
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.hmm.chain import Chain
@@ -58,9 +59,8 @@ def _still_moments(
     for substate, form in enumerate(future.forms(0)):
         if form is None:
             columns = np.full(draws, substate % network.chain.n_columns)
-            moments.append(
-                _sample_moments(draw_each(network.emissions, columns, None, rng).reshape(draws, d))
-            )
+            drawn = draw_each(network.emissions, columns, None, rng).reshape(draws, d)
+            moments.append(_sample_moments(on_forecast_turns(future.parameters, drawn)))
         else:
             weights, means, _, covs = map(np.array, zip(*form, strict=True))
             moments.append(_mixed(weights / weights.sum(), means, covs))

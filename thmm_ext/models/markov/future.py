@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from thmm_ext.emissions.families.von_mises import on_forecast_turns
 from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, offsets_of, spans
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.hmm import recursions
@@ -71,7 +72,8 @@ class Future:
         one, network = self.batch.take(np.array([i])), self.network
         densities, length = network.densities(one, FLOAT64), len(one.frames) - self.steps
         paths = recursions.sample_onward(network.chain, densities, length, self.steps, draws, rng)
-        return sampling.draw_frames(network, paths, np.tile(self.past(i), (draws, 1, 1)), rng).swapaxes(0, 1)
+        drawn = sampling.draw_frames(network, paths, np.tile(self.past(i), (draws, 1, 1)), rng)
+        return on_forecast_turns(self.parameters, drawn).swapaxes(0, 1)
 
 
 def complete_frames(past: Float64Array) -> int:

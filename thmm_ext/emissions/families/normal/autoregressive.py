@@ -63,6 +63,8 @@ class AutoregressiveNormal(CompiledEmission):
             if value.shape != (shape := _shape(name, order, d, kind)):
                 raise ValueError(f"{name} has shape {value.shape}, but must have shape {shape}.")
             setattr(self, name, as_parameter(value))
+        if kind == "sphere" and np.ptp(given.get("covs", 0.0)):
+            raise ValueError(f'With covariance_type="sphere", covs must all be equal, not {given["covs"]}.')
         self._initialized = len(given) == 3
         stock.promote(self)
         if self.has_parameters:
