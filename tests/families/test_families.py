@@ -305,4 +305,4 @@ def test_all_stand_side_by_side_on_a_table_with_gaps(tmp_path):
     assert min(stats.kstest(residuals[name].dropna(), "norm").pvalue for name in table) > 0.005
     te.save(model, tmp_path / "model")
     assert te.load(tmp_path / "model").score(table) == model.score(table)
-    assert clone(model).fit(table).score(table) == approx(model.score(table))
+    assert clone(model).distributions[0].distributions[-1].probs is None

@@ -123,7 +123,7 @@ class NegativeBinomials(InTorch):
         above = np.where(x < 0, 0, tails.log_beta_below(np.floor(k) + 1, size, q, p))
         return tails.Tails(below, above, density, np.where(x == np.floor(k), density, -np.inf))
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> Any:
+    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         alphas = np.maximum(self.dispersions[column], LEAST**2)
         return rng.poisson(rng.gamma(1 / alphas, alphas * self.means[column], (n, self.d)))
 
@@ -133,7 +133,7 @@ class NegativeBinomials(InTorch):
 
         def summed(terms: Any) -> Float64Array:
             """(columns, features), from a term for each column and key."""
-            totals = np.bincount(each.ravel(), (statistics.weights * terms).ravel(), self.means.size)
+            totals: Any = np.bincount(each.ravel(), (statistics.weights * terms).ravel(), self.means.size)
             return totals.reshape(self.means.shape)
 
         n, total = summed(1.0), summed(x)
