@@ -194,6 +194,13 @@ def test_weights_and_priors_go_by_their_labels():
         expected.fit(X, pd.Series([1.0, 2.0, 3.0]))
 
 
+def test_a_few_dates_may_repeat():
+    days = pd.Timestamp("2022-01-01") + pd.to_timedelta([0, 1, 1, 2, 3], "D")
+    model, x = te.TemporalHMM([Normal([0.0], [1.0], "diag")]), pd.Series(np.zeros(5), days)
+    assert model.predict(x).index.equals(days)
+    assert model.forecast(x).means.index[0] == pd.Timestamp("2022-01-05")
+
+
 def test_nullable_columns_have_gaps():
     table = pd.DataFrame({"a": [1, None, 4], "b": [True, False, None]}).astype({"a": "Int64", "b": "boolean"})
     model = te.TemporalHMM([Normal([0.0, 0.0], [1.0, 1.0], "diag")])

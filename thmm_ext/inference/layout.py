@@ -89,7 +89,7 @@ def _following(index: Any, steps: int) -> Any:
         if isinstance(dates, pd.PeriodIndex):
             return pd.period_range(dates[-1] + 1, periods=steps, name=dates.name)
         span = pd.date_range if isinstance(dates, pd.DatetimeIndex) else pd.timedelta_range
-        if (frequency := _frequency(dates, span)) is not None:
+        if (frequency := _frequency(dates if dates.is_unique else dates.unique(), span)) is not None:
             return span(dates[-1], periods=steps + 1, freq=frequency, name=dates.name)[1:]
     elif len(index) > 1 and index.dtype.kind in "iu" and not index.hasnans:
         gaps = np.diff(index.to_numpy(np.int64))

@@ -145,11 +145,14 @@ def _column(series: Any, name: str, owner: str) -> tuple[FloatArray, str | Symbo
 
 
 def _check_dates(index: Any, starts: np.ndarray, place: Any) -> None:
-    """Dates must rise, except where a sequence starts."""
+    """Dates must rise within a sequence. Some may be equal, as those of trades are, but if most are, the table
+    probably holds several series."""
     if (dates := dates_of(index)) is None or not len(dates):
         return
-    wrong = np.append(False, np.diff(dates.asi8) <= 0)
-    wrong[starts] = False
+    steps = np.append(1, np.diff(dates.asi8))
+    steps[starts] = 1
+    firsts_of_repeats = (steps[:-1] != 0) & (steps[1:] == 0)
+    wrong = steps <= 0 if 2 * firsts_of_repeats.sum() > np.count_nonzero(steps) else steps < 0
     if (wrong := wrong | dates.isna()).any():
         row = int(wrong.argmax())
         raise ValueError(
