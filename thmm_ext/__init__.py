@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from thmm_ext.emissions.families.multinomial import Multinomial as Multinomial
     from thmm_ext.emissions.families.negative_binomial import NegativeBinomial as NegativeBinomial
     from thmm_ext.emissions.families.normal.autoregressive import AutoregressiveNormal as AutoregressiveNormal
+    from thmm_ext.emissions.families.regression.emission import Regression as Regression
     from thmm_ext.emissions.families.symbols.chain import TemporalCategorical as TemporalCategorical
     from thmm_ext.emissions.families.von_mises import VonMises as VonMises
     from thmm_ext.emissions.neural import NeuralNormal as NeuralNormal
@@ -50,6 +51,7 @@ _HOMES = {
     "NeuralNormal": "emissions.neural",
     "NeuralScorer": "classify.networks",
     "Quantizer": "models.quantizer",
+    "Regression": "emissions.families.regression.emission",
     "SegmentClassifier": "classify.segment.classifier",
     "SequenceClassifier": "classify.sequence.classifier",
     "TemporalCategorical": "emissions.families.symbols.chain",

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from thmm_ext.emissions.group import Group, widened
 from thmm_ext.emissions.integration import integrals
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import FLOAT64, Float64Array, IndexArray
+from thmm_ext.inference.inputs import with_inputs
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.hmm.model import TemporalHMM
 from thmm_ext.models.markov.model import is_sequence_model
@@ -27,14 +29,15 @@ MANY = 1e4  # a weight that outweighs any prior
 ENOUGH = 300  # effective draws, with fewer of which an integral says nothing
 
 
-def check_emission(emission: Any, X: Any = None, random_state: Any = 0) -> None:
+def check_emission(emission: Any, X: Any = None, random_state: Any = 0, *, inputs: Any = None) -> None:
     """Raise an AssertionError that lists what is wrong with an emission, as our models would use it.
 
     `X` is some typical sequences, or one; by default they are drawn from the emission. It is left unchanged.
+    `inputs` goes with `X` if the emission uses any; without `X`, it is those of one sequence to draw.
     The density must integrate to 1 and agree with `sample`. The statistics must honour weights, add across
     batches and be forgotten by an update. An update must not lower the likelihood.
     """
-    suite = _Suite(emission, X, arguments.generator(random_state))
+    suite = _Suite(emission, X, inputs, arguments.generator(random_state))
     checks = [suite.density]
     if hasattr(emission, "summarize") and not getattr(emission, "frozen", False):
         checks += [suite.weights, suite.batches, suite.forgetting, suite.likelihood]
@@ -49,7 +52,7 @@ def check_emission(emission: Any, X: Any = None, random_state: Any = 0) -> None:
 
 
 class _Suite:
-    def __init__(self, emission: Any, X: Any, rng: np.random.Generator) -> None:
+    def __init__(self, emission: Any, X: Any, inputs: Any, rng: np.random.Generator) -> None:
         if is_sequence_model(emission):
             raise ValueError(f"A {type(emission).__name__} models whole sequences. Check its emissions.")
         self.name, self.rng, model = type(emission).__name__, rng, TemporalHMM([copied(emission)])
@@ -62,8 +65,10 @@ class _Suite:
                 f"This {self.name} lacks parameters to draw frames from. Pass some sequences as X."
             )
         if X is None:
-            X = model.sample(MOST_FRAMES // 10, 10 + self.order, rng)
+            n, length = (MOST_FRAMES // 10, 10 + self.order) if inputs is None else (1, None)
+            X = model.sample(n, length, rng, inputs=inputs)
         batch = as_batch([X] if getattr(X, "ndim", None) == 2 else X, model.d)
+        batch = self.emission.checked(with_inputs(batch, inputs))
         if not self.emission.ready:
             sized, labels = (
                 self.emission.replace(n_features=batch.n_features),
@@ -72,13 +77,13 @@ class _Suite:
             self.emission = Starter(batch, rng).start(sized, sized.root.parts, labels).completed()
         frames = Frames.of(batch)
         joined = np.concatenate([frames.values[:, None], frames.past(self.order)], axis=1, dtype=np.float64)
-        joined = joined[~np.isnan(joined).any(axis=(1, 2))]
-        if len(joined) < 50:
-            raise ValueError(f"X has {len(joined)} complete frames with a complete past, but needs 50.")
-        joined = joined[rng.permutation(len(joined))[:MOST_FRAMES]]
+        if len(rows := np.flatnonzero(~np.isnan(joined).any(axis=(1, 2)))) < 50:
+            raise ValueError(f"X has {len(rows)} complete frames with a complete past, but needs 50.")
+        joined = joined[rows := rows[rng.permutation(len(rows))[:MOST_FRAMES]]]
         for _, angles in angles_in(self.emission.root, joined):  # onto the turn that it samples
             angles[...] = wrapped(angles)
-        self.frames = _frames(joined[:, 0], joined[:, 1:])
+        chosen = replace(frames.take(rows), past=lambda order: joined[:, 1 : 1 + order])
+        self.frames = _frames(joined[:, 0], chosen)
         # Shares of the data that differ, so that mishandling them shows: by value, and by size of step.
         steps = np.abs(joined[:, 0] - joined[:, -1]).sum(axis=1)
         ranks = np.argsort(np.argsort(joined[:, 0, 0], kind="stable")) + np.argsort(np.argsort(steps)) * bool(
@@ -126,16 +131,17 @@ class _Suite:
         apart = ~np.isclose(first, second, rtol=ROUNDING, atol=ROUNDING)
         return bool(apart.mean() > 0.01)
 
-    def drawn(self, emission: Any, past: Float64Array) -> Float64Array | None:
-        """A frame for each past, if the emission can sample."""
+    def drawn(self, emission: Any, given: Frames) -> Float64Array | None:
+        """A frame for the past and the inputs of each of these, if the emission can sample."""
         if not self.can_sample:
             return None
         try:
-            values = np.asarray(self.group(emission).draw(0, len(past), past, self.rng), np.float64)
+            drawn = self.group(emission).draw_with(0, len(given), given.past(self.order), given, self.rng)
+            values = np.asarray(drawn, np.float64)
         except NotImplementedError:
             return None
         if (
-            values.shape != (shape := (len(past), self.frames.values.shape[1]))
+            values.shape != (shape := (len(given), self.frames.values.shape[1]))
             or not np.isfinite(values).all()
         ):
             raise ValueError(
@@ -145,17 +151,16 @@ class _Suite:
 
     def density(self) -> str | None:
         self.scores(self.emission)
-        pasts = self.frames.past(self.order)[: 2 if self.order else 1]
         # A missing normaliser can be 1 at the first parameters, as with a variance of 1.
         for emission in [self.emission, *([self.updated((self.frames, self.ones))] if self.trains else [])]:
-            for past in pasts:
-                if fault := self._density_after(emission, past):
+            for row in range(2 if self.order or emission.input_choices else 1):
+                if fault := self._density_after(emission, self.frames.take(np.array([row]))):
                     return fault
         return None
 
-    def _density_after(self, emission: Any, past: Float64Array) -> str | None:
-        drawn = self.drawn(emission, np.tile(past, (MOST_FRAMES, 1, 1)))
-        logs = partial(_given_totals, emission, partial(_after, partial(self.scores, emission), past))
+    def _density_after(self, emission: Any, given: Frames) -> str | None:
+        drawn = self.drawn(emission, given.take(np.zeros(MOST_FRAMES, np.int64)))
+        logs = partial(_given_totals, emission, partial(_after, partial(self.scores, emission), given))
         found: list[float | None] = []
         for integral in integrals(logs, self.frames.values, drawn, self.rng):
             if integral.effective < ENOUGH:
@@ -201,12 +206,14 @@ class _Suite:
         return None
 
     def likelihood(self) -> str | None:
-        emission, past = self.emission, self.frames.past(self.order)
-        past = past[self.rng.integers(len(past), size=MOST_FRAMES)]
+        emission, given = (
+            self.emission,
+            self.frames.take(self.rng.integers(len(self.frames), size=MOST_FRAMES)),
+        )
         for _ in range(3):
             # On its own draws an emission is nearly at its best already, so a biased update shows.
-            drawn = self.drawn(emission, past)
-            for frames in [self.frames, *([] if drawn is None else [_frames(drawn, past)])]:
+            drawn = self.drawn(emission, given)
+            for frames in [self.frames, *([] if drawn is None else [_frames(drawn, given)])]:
                 before = self.scores(emission, frames).mean()
                 after = max(
                     self.scores(
@@ -220,8 +227,11 @@ class _Suite:
         return None
 
 
-def _frames(values: Float64Array, past: Float64Array) -> Frames:
-    return Frames(np.ascontiguousarray(values), False, lambda order: past[:, :order])
+def _frames(values: Float64Array, given: Frames) -> Frames:
+    """These values, with the pasts and the inputs of `given`."""
+    return Frames(
+        np.ascontiguousarray(values), False, given.past, inputs=given.inputs, input_names=given.input_names
+    )
 
 
 def _fresh(frames: Frames) -> Frames:
@@ -245,7 +255,5 @@ def _given_totals(
     return found
 
 
-def _after(
-    scores: Callable[[Frames], Float64Array], past: Float64Array, values: Float64Array
-) -> Float64Array:
-    return scores(_frames(values, np.tile(past, (len(values), 1, 1))))
+def _after(scores: Callable[[Frames], Float64Array], given: Frames, values: Float64Array) -> Float64Array:
+    return scores(_frames(values, given.take(np.zeros(len(values), np.int64))))

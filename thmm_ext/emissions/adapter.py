@@ -5,7 +5,7 @@ A record holds the modules themselves. Training works on copies, which are writt
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from pomegranate.distributions import Categorical, JointCategorical, LogNormal, 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.family import DRAWS, Family
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import widened
+from thmm_ext.emissions.group import Group, widened
 from thmm_ext.emissions.tails import NoCDF, Tails
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray
@@ -142,7 +142,7 @@ def _own_tails(
 ) -> Tails:
     """(frames, features) from a user's `cdf`. What that gains at x itself is the probability of x."""
     if not hasattr(leaf, "cdf"):
-        signature = "cdf(X, past)" if len(inputs) > 1 else "cdf(X)"
+        signature = f"cdf({', '.join(['X', 'past', 'inputs'][: len(inputs)])})"
         raise NoCDF(
             f"{name} has no distribution function. Give it a method {signature} that returns P(x <= X)."
         )
@@ -196,7 +196,7 @@ class Adapter(Family):
 
     @classmethod
     def placeholders(cls, node: Node, frames: Frames, parameters: Parameters) -> dict[int, Any]:
-        if node.settings["order"]:
+        if node.settings["order"] or node.settings.get("inputs"):
             parameters.modules[node.settings["module"]].d = frames.values.shape[1]
         return {}
 
@@ -204,13 +204,17 @@ class Adapter(Family):
     def most_symbols(cls, node: Node, feature: int, parameters: Parameters) -> float:
         return np.inf
 
+    @classmethod
+    def group_of(cls, node: Node, parameters: Parameters) -> tuple[type[Group], Hashable]:
+        return cls, (node.settings["order"], node.settings.get("inputs"))
+
     def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
         super().__init__(nodes, names, parameters)
         kinds = [type(leaf).__name__ for leaf in self.leaves]
         self.names = [
             name if name == kind else f"{name} ({kind})" for name, kind in zip(names, kinds, strict=True)
         ]
-        self.order = nodes[0].settings["order"]
+        self.order, self.choice = nodes[0].settings["order"], nodes[0].settings.get("inputs")
         self.trained = {
             k: node.settings["module"] for k, node in enumerate(nodes) if node.settings["trained"]
         }
@@ -242,7 +246,14 @@ class Adapter(Family):
                     "them out. Mark the whole frame missing, or use IndependentComponents."
                 )
             frames = frames.take(rows := np.flatnonzero(~missing[:, 0]))
-        return rows, frames, (frames.values, frames.past(self.order)) if self.order else (frames.values,)
+        past = frames.past(self.order) if self.order else frames.values[:, None][:, :0]
+        return rows, frames, (frames.values, *self._conditions(past, frames))
+
+    def _conditions(self, past: Any, frames: Any) -> tuple[Any, ...]:
+        """The arguments that follow `X`: none, the past, or the past and the inputs of `Frames` or a `Window`."""
+        if self.choice:
+            return past[:, : self.order], frames.chosen(self.choice)
+        return (past[:, : self.order],) if self.order else ()
 
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         out = np.zeros((self.n_columns, len(frames)))
@@ -279,7 +290,7 @@ class Adapter(Family):
             update.estimate(self, statistics)
 
     def is_tied_to(self, other: Any) -> bool:
-        same = type(other) is type(self) and other.order == self.order
+        same = type(other) is type(self) and (other.order, other.choice) == (self.order, self.choice)
         return same and not set(self.trained.values()).isdisjoint(other.trained.values())
 
     def joined(self, others: list[Any], statistics: list[Any], parameters: Parameters) -> tuple[Any, Any]:
@@ -312,6 +323,10 @@ class Adapter(Family):
     def revised(self, observed: Sequence[Any], rule: Rule, past: Any = None) -> Any:
         if not (rule.drawn and observed[0].parts):
             return observed[0] * 0.0
+        if self.choice:
+            raise ValueError(
+                f"{self.names[0]} has code of its own and takes inputs, so it cannot be adapted. Freeze it."
+            )
         if self.order:
             past = np.concatenate([inputs[1] for inputs, _ in observed[0].parts])
             past = past[np.random.default_rng(0).integers(len(past), size=DRAWS)]
@@ -320,7 +335,9 @@ class Adapter(Family):
         except (NotImplementedError, AttributeError) as error:
             raise ValueError(f"{self.names[0]} needs a `sample` method to be adapted: {error}") from error
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+    def draw_with(
+        self, column: int, n: int, past: FloatArray | None, inputs: Frames | None, rng: np.random.Generator
+    ) -> FloatArray:
         leaf, seed = self.leaves[column], int(rng.integers(2**63))
         if getattr(type(leaf), "sample", None) is Normal.sample and leaf.covariance_type != "full":
             # The method that this subclass inherits takes the variance for the standard deviation.
@@ -330,10 +347,12 @@ class Adapter(Family):
         with _drawing, torch.random.fork_rng(devices=gpus), torch.no_grad():
             for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
                 generator.manual_seed(seed)
-            if past is None or not self.order:
+            if not (self.order or self.choice):
                 return as_array(leaf.sample(n))
-            (earlier,) = _as_tensors(leaf, past[:, : self.order])
-            return as_array(leaf.sample(earlier, torch.Generator(earlier.device).manual_seed(seed // 2)))
+            given = _as_tensors(
+                leaf, *self._conditions(np.empty((n, 0, self.d)) if past is None else past, inputs)
+            )
+            return as_array(leaf.sample(*given, torch.Generator(given[0].device).manual_seed(seed // 2)))
 
     def tails(self, frames: Frames, joint: bool) -> Float64Array:
         out = np.zeros((4, len(frames), self.n_columns, frames.values.shape[1]))
@@ -354,7 +373,7 @@ class Adapter(Family):
         rows = ~window.values.isnan().any(dim=1)
         out = torch.zeros(len(rows), self.n_columns, dtype=torch.float64)
         seen = window.take(rows)
-        inputs = (seen.values, seen.past[:, : self.order]) if self.order else (seen.values,)
+        inputs = (seen.values, *self._conditions(seen.past, seen))
         for k, leaf in enumerate(self.leaves if rows.any() else ()):
             if stock.has_stock_cache(leaf):  # what it derives must be derived again, with a graph
                 leaf = copy.copy(leaf)

@@ -9,6 +9,7 @@ from pomegranate.distributions import Normal
 
 from thmm_ext.emissions import stock
 from thmm_ext.inference import arguments
+from thmm_ext.inference.columns import InputChoice, input_choice
 from thmm_ext.parameters import modules
 
 NEEDS_PAST = (
@@ -34,9 +35,13 @@ class ConditionalEmission(stock.Distribution):
     first, and `sample_weight` is (n,); all are float64. A sequence's first `order` frames go to `initial`, a
     plain distribution (a diagonal Normal by default), so a subclass never sees a boundary. So does a frame
     with a gap in its past, and one that is itself partly missing: a gap restarts the history.
+
+    With `inputs`, the names or numbers of m columns or True for all, each method takes their (n, m) values as a
+    further argument after `past`. `order` may then be 0, which needs no `initial`.
     """
 
     order: int
+    chosen_inputs: InputChoice | None = None
     # Frames drawn from `initial` as it started. They are its prior, since it may see only one frame a sequence.
     prior_frames: Any = None
 
@@ -47,11 +52,17 @@ class ConditionalEmission(stock.Distribution):
         inertia: float = 0.0,
         frozen: bool = False,
         check_data: bool = True,
+        *,
+        inputs: Any = None,
     ) -> None:
         super().__init__(
             inertia=torch.tensor(inertia, dtype=torch.float64), frozen=frozen, check_data=check_data
         )
-        self.name, self.order = type(self).__name__, arguments.count("order", order)
+        if choice := input_choice("inputs", inputs):
+            self.chosen_inputs = choice
+        self.name, self.order = type(self).__name__, arguments.count("order", order, least=int(not choice))
+        if not self.order and initial is not None:
+            raise ValueError("With order=0 no frame lacks its past, so leave initial out.")
         self._set_initial(initial)
         self._initialized = True
 
@@ -61,7 +72,7 @@ class ConditionalEmission(stock.Distribution):
             setattr(cls, name, _needing_past(vars(cls)[name]))
 
     def _set_initial(self, initial: Any) -> None:
-        self.initial = Normal(covariance_type="diag") if initial is None else initial
+        self.initial = Normal(covariance_type="diag") if initial is None and self.order else initial
         self.d = getattr(self.initial, "d", None)
 
     @property

@@ -1,7 +1,8 @@
 """Any emissions at once: sorted into groups, with ties merged and mixtures pooled."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -32,17 +33,27 @@ def emission_set(nodes: Sequence[Node], names: list[str], parameters: Parameters
 
 
 def draw_each(
-    group: Group, columns: IndexArray, past: FloatArray | None, rng: np.random.Generator
+    group: Group,
+    columns: IndexArray,
+    past: FloatArray | None,
+    inputs: Frames | None,
+    rng: np.random.Generator,
 ) -> FloatArray:
     """One frame from each of `columns`."""
     if group.DRAWS_COLUMNS:
         return group.draw(columns, len(columns), past, rng)
     if len(columns) == 1:
-        return group.draw(int(columns[0]), 1, past, rng)
+        return group.draw_with(int(columns[0]), 1, past, inputs, rng)
     order = np.argsort(columns, kind="stable")
     drawn = np.concatenate(
         [
-            group.draw(int(columns[rows[0]]), len(rows), None if past is None else past[rows], rng)
+            group.draw_with(
+                int(columns[rows[0]]),
+                len(rows),
+                None if past is None else past[rows],
+                inputs and inputs.take(rows),
+                rng,
+            )
             for rows in np.split(order, np.flatnonzero(np.diff(columns[order])) + 1)
         ]
     )
@@ -62,6 +73,11 @@ class Composite(Group):
 
     def load(self, parameters: Parameters) -> None:
         self.groups = {name: group.at(parameters) for name, group in self.groups.items()}
+
+    def given(self, frame: Frames) -> Self:
+        twin = copy.copy(self)
+        twin.groups = {name: group.given(frame) for name, group in self.groups.items()}
+        return twin
 
     def _add(self, sums: dict[str, Any], name: str, frames: Frames, weights: FloatArray) -> None:
         if len(frames):
@@ -128,10 +144,12 @@ class Leaves(Composite):
             self._add(sums, name, frames, widened(own, weights.dtype))
         return sums
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+    def draw_with(
+        self, column: int, n: int, past: FloatArray | None, inputs: Frames | None, rng: np.random.Generator
+    ) -> FloatArray:
         for name, (columns, theirs) in self.routes.items():
             if len(found := theirs[columns == column]):
-                return self.groups[name].draw(int(found[0]), n, past, rng)
+                return self.groups[name].draw_with(int(found[0]), n, past, inputs, rng)
         raise IndexError(column)
 
     def tracked(self, tensors: list[torch.Tensor], window: tracking.Window) -> torch.Tensor:
@@ -203,6 +221,11 @@ class Mixtures(Group):
         self.inner = self.inner.at(parameters)
         self._weigh(parameters)
 
+    def given(self, frame: Frames) -> Self:
+        twin = copy.copy(self)
+        twin.inner = self.inner.given(frame)
+        return twin
+
     def _weigh(self, parameters: Parameters) -> None:
         self.weights = np.concatenate([[1.0] if k is None else parameters.values[k] for k, _ in self.runs])
         self._pools: dict[np.dtype, Pool] = {}
@@ -252,10 +275,12 @@ class Mixtures(Group):
                 update.count(Rows(slot, logs=False), statistics["counts"][run])
         self.inner.collect(statistics["leaves"], update)
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+    def draw_with(
+        self, column: int, n: int, past: FloatArray | None, inputs: Frames | None, rng: np.random.Generator
+    ) -> FloatArray:
         weights = self.weights[self.bounds[column] : self.bounds[column + 1]]
         chosen = self.bounds[column] + rng.choice(len(weights), n, p=weights / weights.sum())
-        return draw_each(self.inner, chosen, past, rng)
+        return draw_each(self.inner, chosen, past, inputs, rng)
 
     def tracked(self, tensors: list[torch.Tensor], window: tracking.Window) -> torch.Tensor:
         leaves = self.inner.tracked(tensors, window)

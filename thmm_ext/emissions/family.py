@@ -243,7 +243,9 @@ class Family(Group):
         rng, sums = np.random.default_rng(0), None
         for column, weights in enumerate(np.eye(self.n_columns) * rule.drawn / DRAWS):
             frames = Frames(
-                np.asarray(self.draw(column, DRAWS, past, rng), np.float64), False, lambda order: past
+                np.asarray(self.draw_with(column, DRAWS, past, None, rng), np.float64),
+                False,
+                lambda order: past,
             )
             sums = self.accumulate(sums, frames, widened(np.tile(weights, (DRAWS, 1)), FLOAT64))
         drawn = self.statistics(sums, FLOAT64)

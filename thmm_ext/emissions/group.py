@@ -129,6 +129,16 @@ class Group:
         """n frames from one column, (n, features). `past` is as long as any emission in the model needs."""
         raise NotImplementedError
 
+    def draw_with(
+        self, column: Any, n: int, past: FloatArray | None, inputs: Frames | None, rng: np.random.Generator
+    ) -> FloatArray:
+        """What callers use: `draw`, at the inputs of n frames. A group that may use inputs writes this instead."""
+        return self.draw(column, n, past, rng)
+
+    def given(self, frame: Frames) -> Self:
+        """The same emissions, with the `linear_forms` that hold at the inputs of this one frame."""
+        return self
+
     def tails(self, frames: Frames, joint: bool) -> Float64Array:
         """The distribution function of each value, as `Tails.stacked`: if `joint` given the features before it in
         its frame, and otherwise marginally. Floating-point warnings are off."""

@@ -14,6 +14,7 @@ from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Group, Linear, read_emission, widened
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.columns import input_choice
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.parameters.modules import inertia_of
 from thmm_ext.parameters.reader import Reader
@@ -31,9 +32,9 @@ class Routed(Composite):
 
     @classmethod
     def read(cls, module: Any, reader: Reader, scope: Scope) -> Node:
-        return cls.around(
-            Adapter.node(module, reader, scope, reader.get(module, "order")), module, reader, scope
-        )
+        later = Adapter.node(module, reader, scope, reader.get(module, "order"))
+        later.settings["inputs"] = input_choice("inputs", reader.get(module, "chosen_inputs"))
+        return cls.around(later, module, reader, scope) if later.settings["order"] else later
 
     @classmethod
     def around(cls, later: Node, module: Any, reader: Reader, scope: Scope) -> Node:
@@ -111,13 +112,16 @@ class Routed(Composite):
             )
         super().collect(statistics, update)
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+    def draw_with(
+        self, column: int, n: int, past: FloatArray | None, inputs: Frames | None, rng: np.random.Generator
+    ) -> FloatArray:
         assert past is not None
         lost = np.isnan(past[:, : self.order]).any(axis=(1, 2))
         drawn = np.empty((n, past.shape[2]))
         for name, rows in (("later", ~lost), ("initial", lost)):
             if rows.any():
-                drawn[rows] = self.groups[name].draw(column, int(rows.sum()), past[rows], rng)
+                own = inputs and inputs.take(np.flatnonzero(rows))
+                drawn[rows] = self.groups[name].draw_with(column, int(rows.sum()), past[rows], own, rng)
         return drawn
 
     def tracked(self, tensors: list[torch.Tensor], window: Window) -> torch.Tensor:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.inference import tables
-from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.inference.batch import Batch, Float64Array, offsets_of, spans
+from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.columns import InputChoice, InputNames, by_name, input_indices, numbered
 from thmm_ext.inference.layout import Layout
 from thmm_ext.inference.validation import LARGEST, as_numbers, is_flat
@@ -23,6 +24,49 @@ def with_inputs(batch: Batch, inputs: Any) -> Batch:
     gaps = not (values.min() >= -LARGEST and values.max() <= LARGEST)
     unusable = np.flatnonzero(~(np.abs(values) <= LARGEST).all(axis=0)).tolist() if gaps else []
     return replace(batch, inputs=values, input_names=names, input_gaps=frozenset(names[i] for i in unusable))
+
+
+def extended(batch: Batch, steps: int, inputs: Any = None) -> Batch:
+    """The batch with `steps` missing frames after each sequence. `inputs` covers its frames, and then those."""
+    require_memory(8 * len(batch) * steps * batch.n_features, "The forecast")
+    offsets = offsets_of(batch.lengths + steps)
+    frames = np.full((offsets[-1], batch.n_features), np.nan)
+    frames[spans(offsets[:-1], batch.lengths)] = batch.frames
+    layout = batch.layout or Layout()
+    longer = replace(
+        batch, frames=frames, offsets=offsets, gaps=True, inputs=None, layout=Layout(keys=layout.keys)
+    )
+    if inputs is None:
+        return longer
+    try:
+        parts = _sequences(tables.split_groups(inputs) if tables.is_groupby(inputs) else inputs, longer)
+        for i, part in enumerate(parts):
+            if tables.is_table(part) and (index := layout.index_of(i, batch.offsets)) is not None:
+                parts[i] = tables.rows_onward(part, index, steps, batch.name(i))
+        return with_inputs(longer, parts)
+    except ValueError as error:
+        raise ValueError(
+            f"A forecast takes the inputs of the frames of X, followed by those of its {steps} steps. With these, "
+            f"{error}"
+        ) from None
+
+
+def frames_to_come(inputs: Any, n: int, length: int | None = None) -> Batch:
+    """n sequences without features, for the inputs of each. Those of a single sequence serve all n."""
+    if tables.is_groupby(inputs):
+        inputs = tables.split_groups(inputs)
+    if _is_bare(inputs) or is_flat(inputs):
+        inputs = [inputs] * n
+    if not isinstance(inputs, list | tuple) and getattr(inputs, "ndim", None) != 3:
+        raise ValueError(
+            f"inputs must be an array, a table or a list of those, not a {type(inputs).__name__}."
+        )
+    if len(inputs) != n:
+        raise ValueError(
+            f"n is {n}, but inputs has {len(inputs)} sequences. Give one for each, or one array for all."
+        )
+    lengths = [length or max(len(part), 1) for part in inputs]
+    return with_inputs(Batch(np.empty((sum(lengths), 0)), offsets_of(lengths)), inputs)
 
 
 def conformed(batch: Batch, choices: tuple[InputChoice, ...], names: InputNames | None) -> Batch:
@@ -127,7 +171,7 @@ def _sequences(inputs: Any, batch: Batch) -> list[Any]:
     """The inputs of each sequence. Those of a single one need no list around them."""
     if isinstance(inputs, str | bytes | dict) or not hasattr(inputs, "__iter__"):
         raise ValueError(f"inputs must have the form of X, not be a {type(inputs).__name__}.")
-    if _is_table(inputs) or (getattr(inputs, "ndim", None) in (1, 2) and inputs.dtype != object):
+    if _is_bare(inputs):
         parts = [inputs]
     else:
         parts = list(inputs)
@@ -140,6 +184,11 @@ def _sequences(inputs: Any, batch: Batch) -> list[Any]:
             "(frames, columns) array or a table for each sequence, or one (sequences, frames, columns) array."
         )
     return parts
+
+
+def _is_bare(value: Any) -> bool:
+    """Whether this is the table or the array of one sequence."""
+    return _is_table(value) or (getattr(value, "ndim", None) in (1, 2) and value.dtype != object)
 
 
 def _is_table(value: Any) -> bool:

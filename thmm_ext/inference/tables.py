@@ -226,19 +226,32 @@ def inputs_by_row(table: Any, index: Any, owner: str) -> tuple[Float64Array, Inp
     import pandas as pd
 
     if index is not None and not table.index.equals(index):
-        if not (known := index.isin(table.index)).all() or not table.index.is_unique:
-            cause = "repeats labels" if known.all() else f"lacks {index[~known].tolist()[0]!r}"
-            raise ValueError(
-                f"The index of the inputs of {owner} {cause}, so their rows cannot be matched to its frames. Give "
-                "them the index of X, with shift for a lag, or give an array to take the rows as they are."
-            )
-        table = table.reindex(index)
+        table = table.iloc[_rows_of(table, index, owner)]
     table = table.to_frame() if table.ndim == 1 else table
     values = np.full(table.shape, np.nan)
     for i, (_, column) in enumerate(table.items()):
         if _is_plain(column.dtype) or pd.api.types.infer_dtype(column) in NUMBERS:
             values[:, i] = column.to_numpy(np.float64, na_value=np.nan)
     return values, tuple(map(str, table.columns))
+
+
+def rows_onward(table: Any, index: Any, steps: int, owner: str) -> Any:
+    """The rows of `index` in a table of inputs, and up to `steps` of those that follow the last of them."""
+    leading = table.index[: len(index)].equals(index)
+    rows = np.arange(len(index)) if leading else _rows_of(table, index, owner)
+    onward = table.iloc[np.append(rows, np.arange(rows.max() + 1, len(table))[:steps])]
+    _check_dates(onward.index, np.zeros(1, np.int64), f"{owner}, row {{}} of the inputs".format)
+    return onward
+
+
+def _rows_of(table: Any, index: Any, owner: str) -> Any:
+    if not (known := index.isin(table.index)).all() or not table.index.is_unique:
+        cause = "repeats labels" if known.all() else f"lacks {index[~known].tolist()[0]!r}"
+        raise ValueError(
+            f"The index of the inputs of {owner} {cause}, so their rows cannot be matched to its frames. Give "
+            "them the index of X, with shift for a lag, or give an array to take the rows as they are."
+        )
+    return table.index.get_indexer(index)
 
 
 def _matched(table: Any, index: Any) -> Any:

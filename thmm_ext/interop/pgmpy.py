@@ -32,6 +32,8 @@ def to_pgmpy(model: Any, length: int, frames: Any = None) -> Any:
         )
     if getattr(model, "max_duration", None) is not None:
         raise ValueError("This model has explicit durations, which a chain of states cannot hold.")
+    if model._record().input_choices:
+        raise ValueError("This model depends on inputs, for which the network has no nodes.")
     batch = None if frames is None else model._checked([frames])[1]
     if batch is not None and len(batch.frames) != arguments.count("length", length):
         raise ValueError(f"length is {length}, but there are {len(batch.frames)} frames.")

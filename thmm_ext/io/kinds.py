@@ -42,7 +42,7 @@ _MARKOV = (
     f"{_MODEL} smoothing min_variance estimator fuzziness init typical_variance distributions "
     "stationary=_stationary"
 )
-_EMISSION = f"{_DISTRIBUTION} order has_parameters initial prior_frames"
+_EMISSION = f"{_DISTRIBUTION} order has_parameters initial prior_frames chosen_inputs"
 _SYMBOLS = f"{_EMISSION} n_symbols smoothing summaries=_summaries"
 _FRAME = f"{_DISTRIBUTION} summaries=_summaries"
 _SPECTRAL = ".classify.auto.spectral"
@@ -93,6 +93,11 @@ KINDS = {
         f"{_EMISSION} covariance_type summaries=_summaries",
         parameters="coefficients bias covs",
     ),
+    "regression": Kind(
+        ".emissions.families.regression.emission:Regression",
+        "training inertia frozen check_data family inputs covariance_type n_symbols",
+        parameters="intercept coefficients covs shapes",
+    ),
     "temporal-categorical": Kind(
         ".emissions.families.symbols.chain:TemporalCategorical", _SYMBOLS, "edges starts priors"
     ),
@@ -115,6 +120,10 @@ KINDS = {
     "diagonal-moments": Kind(".emissions.families.normal.diagonal:Moments", "centre sums"),
     "scatter": Kind(".emissions.families.normal.scatter:Scatter", "centre sums"),
     "scatter-factor": Kind(".emissions.families.normal.factor:Factor", "upper"),
+    "regression-expansion": Kind(
+        ".emissions.families.regression.generalized:Expansion",
+        "at centre lowest highest squares gram gradient curvature deviance",
+    ),
     "extent": Kind(".emissions.families.uniform:Extent", "mins maxs"),
     "count-histogram": Kind(".emissions.families.negative_binomial:Histogram", "keys weights"),
     "unsummarized": Kind(".emissions.adapter:Unsummarized", "parts counts"),

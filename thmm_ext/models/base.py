@@ -21,7 +21,7 @@ from thmm_ext.inference import arguments
 from thmm_ext.inference.autograd import requires_grad
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.columns import UNNAMED, Columns, InputNames, symbol_columns
-from thmm_ext.inference.inputs import with_inputs
+from thmm_ext.inference.inputs import conformed, extended, frames_to_come, with_inputs
 from thmm_ext.inference.statistics import Statistics, total
 from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.inference.validation import as_batch
@@ -177,6 +177,28 @@ class SequenceModel(Distribution):
         if parameters.input_choices or inputs is not None or batch.inputs is not None:
             batch = parameters.checked(with_inputs(batch, inputs))
         return parameters, batch
+
+    def _ahead(self, X: Any, steps: int, inputs: Any) -> tuple[Any, Batch, Batch]:
+        """The record, `X`, and `X` with `steps` missing frames after each sequence and with the inputs of all."""
+        reader = self._current()
+        batch = as_batch(X, reader.parameters.n_features, columns=self.columns or UNNAMED)
+        return (
+            (parameters := self._require(reader)),
+            batch,
+            parameters.checked(extended(batch, steps, inputs)),
+        )
+
+    def _to_come(self, n: int, length: int | None, inputs: Any) -> Batch | None:
+        """The checked inputs of n sequences to sample, or None for a model that uses none."""
+        if not (parameters := self._record()).input_choices and inputs is None:
+            return None
+        n, length = arguments.count("n", n), arguments.optional(arguments.count)("length", length)
+        batch = (
+            Batch(np.empty((0, 0)), np.zeros(2, np.int64))
+            if inputs is None
+            else frames_to_come(inputs, n, length)
+        )
+        return conformed(batch, parameters.input_choices, parameters.input_names)
 
     def _source(
         self,

@@ -14,7 +14,7 @@ RELEVANCE = 8.0
 
 # The parameters that each word stands for, in every kind of emission and model.
 PARTS = {
-    "means": "means bias coefficients probs lambdas scales shapes rates mins maxs "
+    "means": "means bias intercept coefficients probs lambdas scales shapes rates mins maxs "
     "observation_offsets transition_offsets initial_state_mean",
     "variances": "covs observation_covariance transition_covariance initial_state_covariance",
     "weights": "priors",

@@ -101,9 +101,13 @@ class Starter:
         parameters = self.start(parameters, initials, labels).completed()
         group, priors = emission_set(initials, ["an initial"] * len(initials), parameters), {}
         for k, leaf in enumerate(owners.values()):
+            if leaf.parts[1].has("inputs"):  # frames without inputs could not be its prior
+                continue
             with suppress(NotImplementedError, AttributeError):  # one that cannot sample goes without
                 # Not the caller's seed, on which the maximum would then depend.
-                drawn = group.draw(k, 4 * self.batch.n_features + 16, None, np.random.default_rng(0))
+                drawn = group.draw_with(
+                    k, 4 * self.batch.n_features + 16, None, None, np.random.default_rng(0)
+                )
                 priors[leaf.slots["prior_frames"]] = np.array(drawn, np.float64)
         return parameters.filled(priors)
 

@@ -54,9 +54,7 @@ class Gammas(ExponentialFamily):
         return self.shapes / self.rates, self.shapes / self.rates**2
 
     def cdf(self, x: Float64Array) -> tails.Tails:
-        a, y = self.shapes, self.rates * np.maximum(x, 0)
-        density = np.where(x > 0, a * np.log(y) - y - gammaln(a) - np.log(x), -np.inf)
-        return tails.Tails(tails.log_gamma_below(a, y), tails.log_gamma_above(a, y), density)
+        return gamma_tails(x, self.shapes, self.rates)
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return rng.gamma(self.shapes[column], 1 / self.rates[column], (n, self.d))
@@ -73,13 +71,19 @@ class Gammas(ExponentialFamily):
         (_, target), fed = self.averages("shapes", np.stack([count, logs + count * log_rates], axis=2))
         fed &= ~follows | (target < -LEAST)  # equal values leave no shape to estimate
         fed &= self.inertia["shapes"][:, None] < 1
-        shapes = np.where(fed, _shapes(np.where(fed, target, -1.0), follows), self.shapes)
+        shapes = np.where(fed, solve_shapes(np.where(fed, target, -1.0), follows), self.shapes)
         (_, mass, mean), seen = self.averages("rates", np.stack([count, count * shapes, total], axis=2))
         self.assign(update, "shapes", self.blend("shapes", shapes))
         self.assign(update, "rates", self.blend("rates", mass / np.maximum(mean, 1e-300), seen & (mean > 0)))
 
 
-def _shapes(target: Float64Array, follows: np.ndarray) -> Float64Array:
+def gamma_tails(x: Float64Array, shapes: Float64Array, rates: Float64Array) -> tails.Tails:
+    y = rates * np.maximum(x, 0)
+    density = np.where(x > 0, shapes * np.log(y) - y - gammaln(shapes) - np.log(x), -np.inf)
+    return tails.Tails(tails.log_gamma_below(shapes, y), tails.log_gamma_above(shapes, y), density)
+
+
+def solve_shapes(target: Float64Array, follows: np.ndarray) -> Float64Array:
     """The a with digamma(a) = target, less log(a) where the rate `follows`: Newton's method on log(a)."""
     inverse = np.where(target > -2, np.exp(np.minimum(target, 600)) + 0.5, 1 / np.maximum(-target - 0.5, 1))
     shapes = np.where(follows, 0.5 / np.maximum(-target, LEAST), inverse)

@@ -105,10 +105,14 @@ class ByFeature(Composite):
         each = [group.tails(frames.features(self.features[i]), joint) for i, group in self.groups.items()]
         return np.concatenate(each, axis=3)
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+    def draw_with(
+        self, column: int, n: int, past: FloatArray | None, inputs: Frames | None, rng: np.random.Generator
+    ) -> FloatArray:
         return np.hstack(
             [
-                group.draw(column, n, None if past is None else past[:, :, self.features[i]], rng)
+                group.draw_with(
+                    column, n, None if past is None else past[:, :, self.features[i]], inputs, rng
+                )
                 for i, group in self.groups.items()
             ]
         )

@@ -41,11 +41,7 @@ class Poissons(ExponentialFamily):
         return self.lambdas, self.lambdas
 
     def cdf(self, x: Float64Array) -> tails.Tails:
-        rates, k = self.lambdas, np.maximum(x, 0)
-        below = np.where(x > 0, tails.log_gamma_above(np.maximum(np.ceil(k), 1), rates), -np.inf)
-        above = np.where(x < 0, 0, tails.log_gamma_below(np.floor(k) + 1, rates))
-        density = xlogy(k, rates) - rates - gammaln(k + 1)
-        return tails.Tails(below, above, density, np.where(x == np.floor(k), density, -np.inf))
+        return poisson_tails(x, self.lambdas)
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return rng.poisson(self.lambdas[column], (n, self.d))
@@ -56,3 +52,11 @@ class Poissons(ExponentialFamily):
     def estimate(self, statistics: Float64Array, update: Update) -> None:
         (_, mean), fed = self.averages("lambdas", statistics)
         self.assign(update, "lambdas", self.blend("lambdas", np.maximum(mean, LEAST), fed))
+
+
+def poisson_tails(x: Float64Array, rates: Float64Array) -> tails.Tails:
+    k = np.maximum(x, 0)
+    below = np.where(x > 0, tails.log_gamma_above(np.maximum(np.ceil(k), 1), rates), -np.inf)
+    above = np.where(x < 0, 0, tails.log_gamma_below(np.floor(k) + 1, rates))
+    density = xlogy(k, rates) - rates - gammaln(k + 1)
+    return tails.Tails(below, above, density, np.where(x == np.floor(k), density, -np.inf))

@@ -35,14 +35,14 @@ class ZeroInflations(Composite):
     def read(cls, module: Any, reader: Reader, scope: Scope) -> Node:
         priors = reader.slot(module, "priors", scope, UNIT, inertia=inertia_of(module))
         inner = read_emission(reader.get(module, "distribution"), reader, scope.inside("distribution"))
-        if (
-            inner.has("order")
-            or inner.has("inputs")
-            or any("module" in part.settings for part in inner.walk())
+        if inner.has("order") or any(
+            "module" in part.settings or (part.settings.get("inputs") and part.kind.DISCRETE)
+            for part in inner.walk()
         ):
             raise ValueError(
-                f"The ZeroInflated at {scope.path[:-1]} holds a distribution that has code of its own or depends on "
-                "inputs or earlier frames. Use GeneralMixtureModel([DiracDelta([1.0]), distribution])."
+                f"The ZeroInflated at {scope.path[:-1]} holds a distribution that has code of its own, depends on "
+                "earlier frames, or is a Regression of counts. Use "
+                "GeneralMixtureModel([DiracDelta([1.0]), distribution])."
             )
         node = Node(
             cls, scope, {}, {"inflated": True}, (Node(Bernoullis, scope, {"probs": priors}, {}), inner)
@@ -137,8 +137,10 @@ class ZeroInflations(Composite):
         np.copyto(out[2], 0, where=np.isnan(x))
         return out
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
-        opened, values = (group.draw(column, n, past, rng) for group in self.groups.values())
+    def draw_with(
+        self, column: int, n: int, past: FloatArray | None, inputs: Frames | None, rng: np.random.Generator
+    ) -> FloatArray:
+        opened, values = (group.draw_with(column, n, past, inputs, rng) for group in self.groups.values())
         return np.where(opened, values, 0.0)
 
     def linear_forms(self, known: int) -> list[list[Linear] | None]:

@@ -303,12 +303,18 @@ class TemporalHMM(MarkovModel, DenseHMM):
 
     # Sampling
 
-    def sample(self, n: int, length: int | None = None, random_state: Any = None) -> Any:
+    def sample(
+        self, n: int, length: int | None = None, random_state: Any = None, *, inputs: Any = None
+    ) -> Any:
         """n sequences of exactly `length` frames that finish legally, (n, length, d). Without a length, a list
-        of sequences that run until they reach `ends`."""
+        of sequences that run until they reach `ends`.
+
+        `inputs` holds those of each sequence, or one array or table for all. It gives the lengths, and where
+        these differ the result is a list.
+        """
         rng, length = self._generator(random_state), self.sample_length if length is None else length
-        if length is not None:
-            frames, paths = self._sample(n, length, rng)
+        if length is not None or inputs is not None or self._record().input_choices:
+            frames, paths = self._sample(n, length, rng, inputs)
             return (frames, paths) if self.return_sample_paths else frames
         if self.ends is None:
             raise ValueError("This model has no ends, so sample needs a length.")

@@ -16,10 +16,25 @@ from thmm_ext.models.markov.quantiles import Quantiles
 
 
 def forecast(
-    parameters: MarkovParameters, batch: Batch, steps: int, draws: int, rng: np.random.Generator
+    parameters: MarkovParameters,
+    batch: Batch,
+    longer: Batch,
+    steps: int,
+    draws: int,
+    rng: np.random.Generator,
 ) -> Forecast:
-    future, order, (n, d) = Future(parameters, batch, steps), parameters.order, (len(batch), batch.n_features)
-    if order == 0:
+    """`longer` is `batch` with the frames to come as missing ones, and with all the inputs."""
+    future, order = Future(parameters, longer, steps), parameters.order
+    n, d = len(batch), batch.n_features
+    follows_inputs = parameters.root.has("inputs")
+    means: Any
+    covariances: Any
+    if order == 0 and follows_inputs:
+        means, covariances = np.empty((n, steps, d)), np.empty((n, steps, d, d))
+        for i, step in np.ndindex(n, steps):
+            each = _still_moments(future, d, draws, rng, i, step)
+            means[i, step], covariances[i, step] = _mixed(future.ahead[i, step], *each)
+    elif order == 0:
         means, covariances = _mixed(future.ahead, *_still_moments(future, d, draws, rng))
     else:
         forms = [future.forms(known) for known in range(order + 1)]
@@ -30,7 +45,11 @@ def forecast(
             if moves is None:
                 means[i], covariances[i] = _sample_moments(future.simulated(i, draws, rng))
             else:
-                each = _switching_moments(moves, future.filtered(i), future.past(i), forms, steps)
+                known = np.minimum(complete_frames(future.past(i)) + np.arange(steps), order).tolist()
+                own = [
+                    future.forms(k, i, step) if follows_inputs else forms[k] for step, k in enumerate(known)
+                ]
+                each = _switching_moments(moves, future.filtered(i), future.past(i), own, steps)
                 means[i], covariances[i] = _mixed(future.ahead[i], *each)
     states = future.network.by_state(future.ahead.reshape(n * steps, -1)).reshape(n, steps, -1)
     quantiles = Quantiles(future, draws, int(rng.integers(2**63)))
@@ -52,14 +71,15 @@ def _sample_moments(drawn: Float64Array) -> tuple[Float64Array, Float64Array]:
 
 
 def _still_moments(
-    future: Future, d: int, draws: int, rng: np.random.Generator
+    future: Future, d: int, draws: int, rng: np.random.Generator, i: int = 0, step: int = 0
 ) -> tuple[Float64Array, Float64Array]:
     """Each substate's mean and covariance, where no emission depends on earlier frames."""
     moments, network = [], future.network
-    for substate, form in enumerate(future.forms(0)):
+    for substate, form in enumerate(future.forms(0, i, step)):
         if form is None:
             columns = np.full(draws, substate % network.chain.n_columns)
-            drawn = draw_each(network.emissions, columns, None, rng).reshape(draws, d)
+            inputs = future.inputs(i, np.full(draws, step))
+            drawn = draw_each(network.emissions, columns, None, inputs, rng).reshape(draws, d)
             moments.append(_sample_moments(on_forecast_turns(future.parameters, drawn)))
         else:
             weights, means, _, covs = map(np.array, zip(*form, strict=True))
@@ -74,8 +94,7 @@ def _switching_moments(
 
     For u = [1, the latest frames less a centre], E[u u' 1(substate)] is linear in that of the step before.
     """
-    (order, d), substates = past.shape, len(moves)
-    known = complete_frames(past)
+    d, substates = past.shape[1], len(moves)
     centre = np.nan_to_num(past[0])
     u = np.append(1, np.nan_to_num(past - centre))
     joint = filtered[:, None, None] * np.outer(u, u)
@@ -84,7 +103,7 @@ def _switching_moments(
     means, covs = np.empty((steps, substates, d)), np.empty((steps, substates, d, d))
     for step in range(steps):
         arriving, joint = np.tensordot(moves, joint / joint[:, 0, 0].sum(), (0, 0)), np.zeros_like(joint)
-        for substate, form in enumerate(forms[min(known + step, order)]):
+        for substate, form in enumerate(forms[step]):
             for one in form:
                 joint[substate] += one.weight * _advanced(arriving[substate], one, shift, centre)
         given = joint / np.maximum(joint[:, :1, :1], 1e-300)

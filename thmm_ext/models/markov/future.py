@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.emissions.families.von_mises import on_forecast_turns
-from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, offsets_of, spans
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, spans
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.models.markov import sampling
@@ -17,16 +18,14 @@ from thmm_ext.models.markov.parameters import MarkovParameters
 class Future:
     """It keeps copies of the parameters and the frames, so later edits to either do not reach it."""
 
-    def __init__(self, parameters: MarkovParameters, batch: Batch, steps: int) -> None:
-        self.parameters, self.steps, (n, d) = parameters.detached(), steps, (len(batch), batch.n_features)
+    def __init__(self, parameters: MarkovParameters, longer: Batch, steps: int) -> None:
+        """Each sequence of `longer` ends in `steps` missing frames."""
+        self.parameters, self.steps, (n, d) = parameters.detached(), steps, (len(longer), longer.n_features)
         network = self.network
         require_memory(8 * n * steps * (d * d + network.chain.n_substates), "The forecast")
         # Missing frames say nothing, so the posterior over them is the forecast. No sequence has to end there.
-        lengths, offsets = batch.lengths, offsets_of(batch.lengths + steps)
-        frames = np.full((offsets[-1], d), np.nan)
-        frames[spans(offsets[:-1], lengths)] = batch.frames
-        self.batch = longer = replace(batch, frames=frames, offsets=offsets, gaps=True)
-        network = network.through(replace(network.chain, shortest=int(lengths.max()) + steps + 1))
+        self.batch, offsets = longer, longer.offsets
+        network = network.through(replace(network.chain, shortest=int(longer.lengths.max()) + 1))
         scores, occupancy, _ = recursions.smooth(network.chain, network.densities(longer, FLOAT64), offsets)
         network.require_possible(scores, longer)
         # (sequences, steps, substates)
@@ -62,17 +61,27 @@ class Future:
         inner = np.where(carried, chain.within[blocks, places[:, None], places], chain.entry[blocks, places])
         return np.exp(chain.switch[blocks[:, None], blocks] + inner)
 
-    def forms(self, known: int) -> list[Any]:
-        """Each substate's linear forms after `known` complete frames."""
-        network = self.network
-        return network.emissions.linear_forms(known) * (network.chain.n_substates // network.chain.n_columns)
+    def inputs(self, sequences: Any, steps: Any) -> Frames | None:
+        """The frames at these steps after these sequences, if any emission needs their inputs."""
+        if not self.parameters.root.has("inputs"):
+            return None
+        return Frames.of(self.batch).take(
+            np.atleast_1d(self.batch.offsets[sequences + 1] - self.steps + steps)
+        )
+
+    def forms(self, known: int, i: int = 0, step: int = 0) -> list[Any]:
+        """Each substate's linear forms after `known` complete frames, at the inputs of a step after sequence i."""
+        network, frame = self.network, self.inputs(i, step)
+        emissions = network.emissions if frame is None else network.emissions.given(frame)
+        return emissions.linear_forms(known) * (network.chain.n_substates // network.chain.n_columns)
 
     def simulated(self, i: int, draws: int, rng: np.random.Generator) -> Float64Array:
         """(steps, draws, d): continuations of a sequence."""
         one, network = self.batch.take(np.array([i])), self.network
         densities, length = network.densities(one, FLOAT64), len(one.frames) - self.steps
         paths = recursions.sample_onward(network.chain, densities, length, self.steps, draws, rng)
-        drawn = sampling.draw_frames(network, paths, np.tile(self.past(i), (draws, 1, 1)), rng)
+        inputs = self.inputs(i, np.tile(np.arange(self.steps), draws))
+        drawn = sampling.draw_frames(network, paths, np.tile(self.past(i), (draws, 1, 1)), inputs, rng)
         return on_forecast_turns(self.parameters, drawn).swapaxes(0, 1)
 
 

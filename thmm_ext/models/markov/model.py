@@ -9,6 +9,7 @@ from pomegranate.hmm import DenseHMM, SparseHMM
 from pomegranate.markov_chain import MarkovChain
 
 from thmm_ext.emissions import stock
+from thmm_ext.emissions.frames import Frames
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import FLOAT64, Batch, PerFrame
 from thmm_ext.inference.hmm import recursions
@@ -324,37 +325,65 @@ class MarkovModel(SequenceModel):
         network.require_possible(scores, batch)
         return batch.unpack_draws(np.ascontiguousarray(network.states[substates].T))
 
-    def forecast(self, X: Any, steps: int = 1, *, draws: int = 10_000, random_state: Any = None) -> Forecast:
+    def forecast(
+        self, X: Any, steps: int = 1, *, inputs: Any = None, draws: int = 10_000, random_state: Any = None
+    ) -> Forecast:
         """The frames that follow each sequence, given that it lasts that long.
 
         Parameters
         ----------
         X : the sequences so far.
         steps : how many frames to look ahead.
+        inputs : in the form of `X`, but longer: the inputs of its frames, and then those of the `steps` to come.
         draws, random_state : the simulations behind any moments or quantiles that have no closed form.
 
         Returns
         -------
         A `Forecast`, with `means` (sequences, steps, d), `covariances`, `states` and `quantiles(levels)`.
         """
-        sizes = arguments.count("steps", steps), arguments.count("draws", draws, 2)
-        return forecast(*self._checked(X), *sizes, self._generator(random_state))
+        steps, draws = arguments.count("steps", steps), arguments.count("draws", draws, 2)
+        return forecast(*self._ahead(X, steps, inputs), steps, draws, self._generator(random_state))
 
     def stream(self) -> Stream:
         """An object that scores and filters one sequence as its frames arrive."""
         return Stream(self._record())
 
-    def sample(self, n: int, length: int, random_state: Any = None) -> Any:
-        """n sequences of exactly `length` frames, (n, length, d)."""
-        return self._sample(n, length, self._generator(random_state))[0]
+    def sample(
+        self, n: int, length: int | None = None, random_state: Any = None, *, inputs: Any = None
+    ) -> Any:
+        """n sequences of exactly `length` frames, (n, length, d).
 
-    def _sample(self, n: int, length: int, rng: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+        `inputs` holds those of each sequence, or one array or table for all. It gives the lengths, and where
+        these differ the result is a list.
+        """
+        return self._sample(n, length, self._generator(random_state), inputs)[0]
+
+    def _sample(
+        self, n: int, length: int | None, rng: np.random.Generator, inputs: Any = None
+    ) -> tuple[Any, Any]:
+        """The frames, and their states."""
+        if (coming := self._to_come(n, length, inputs)) is None:
+            return self._draw(n, length, None, rng)
+        if (coming.lengths == coming.lengths[0]).all():
+            return self._draw(n, int(coming.lengths[0]), coming, rng)
+        each = [
+            self._draw(1, int(own), coming.take(np.array([i])), rng) for i, own in enumerate(coming.lengths)
+        ]
+        return [frames[0] for frames, _ in each], [states[0] for _, states in each]
+
+    def _draw(
+        self, n: int, length: Any, coming: Batch | None, rng: np.random.Generator
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         network = (parameters := self._record()).decoding()
         substates = sampling.draw_substates(
             network, arguments.count("n", n), arguments.count("length", length), rng
         )
         frames = sampling.draw_frames(
-            network, substates, np.full((n, parameters.order, self.d or 1), np.nan), rng
+            network,
+            substates,
+            np.full((n, parameters.order, self.d or 1), np.nan),
+            Frames.of(coming) if coming else None,
+            rng,
         )
         if parameters.root.has("symbols") and np.array_equal(frames, frames.round()):
             frames = frames.astype(np.int64)

@@ -15,6 +15,7 @@ from scipy.special import ndtr
 from thmm_ext.emissions import tails
 from thmm_ext.emissions.families.normal.autoregressive import Autoregressions
 from thmm_ext.emissions.families.normal.full import Normals
+from thmm_ext.emissions.families.regression.normal import NormalRegressions
 from thmm_ext.emissions.families.symbols.tables import Tables
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.inference.batch import FLOAT64, Float64Array
@@ -67,6 +68,8 @@ class Quantiles:
 
         def mixture(rows: slice, values: Float64Array) -> Float64Array:
             frames = Frames(values, False, lambda order: pasts[sequences[rows], :order])
+            if (coming := future.inputs(sequences[rows], ahead[rows])) is not None:
+                frames.inputs, frames.input_names = coming.inputs, coming.input_names
             return mixture_tails(
                 future.network, log(future.ahead[sequences[rows], ahead[rows]]), frames, False
             )
@@ -81,7 +84,9 @@ class Quantiles:
         future = self.future
         if type(future.network.chain) is Chain and future.network.chain.n_substates**2 <= MOST_NUMBERS:
             linear = not any(None in future.forms(known) for known in (0, future.parameters.order))
-            if linear and all(issubclass(kind, Normals | Autoregressions) for kind in leaves):
+            if linear and all(
+                issubclass(kind, Normals | Autoregressions | NormalRegressions) for kind in leaves
+            ):
                 yield from _gaussian_paths(future, i)
             elif all(issubclass(kind, Tables) for kind in leaves) and future.batch.n_features == 1:
                 yield from _symbol_paths(future, i)
@@ -123,7 +128,9 @@ def _gaussian_paths(future: Future, i: int) -> Iterator[Callable[[Float64Array],
     means, covs = np.nan_to_num(past).reshape(1, -1), np.zeros((1, past.size, past.size))
     weights = future.filtered(i)[None]
     for step, ahead in enumerate(future.ahead[i]):
-        forms = [(s, one) for s, form in enumerate(future.forms(min(known + step, order))) for one in form]
+        forms = [
+            (s, one) for s, form in enumerate(future.forms(min(known + step, order), i, step)) for one in form
+        ]
         if step and len(means) * len(forms) * past.size > MOST_NUMBERS:
             return
         arriving, parts = weights @ moves / weights.sum(), []

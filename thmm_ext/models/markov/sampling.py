@@ -3,6 +3,7 @@
 import numpy as np
 
 from thmm_ext.emissions.emission_set import draw_each
+from thmm_ext.emissions.frames import Frames
 from thmm_ext.inference.batch import Float64Array, IndexArray
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.hmm import recursions
@@ -25,19 +26,25 @@ def draw_substates(network: Network, n: int, length: int, rng: np.random.Generat
 
 
 def draw_frames(
-    network: Network, substates: IndexArray, past: Float64Array, rng: np.random.Generator
+    network: Network,
+    substates: IndexArray,
+    past: Float64Array,
+    inputs: Frames | None,
+    rng: np.random.Generator,
 ) -> Float64Array:
-    """(n, length, d): frames along paths. `past` is (n, order, d), latest first, or NaN."""
+    """(n, length, d): frames along paths. `past` is (n, order, d), latest first, or NaN. `inputs` are those
+    of the n * length frames, one path after another."""
     columns = network.chain.split(substates)[1] if network.chain.one_codebook else substates
     n, length = substates.shape
     require_memory(16 * n * length * past.shape[2], "The samples")
     if not past.shape[1]:
-        return draw_each(network.emissions, columns.reshape(-1), None, rng).reshape(n, length, -1)
+        return draw_each(network.emissions, columns.reshape(-1), None, inputs, rng).reshape(n, length, -1)
     # Time runs backwards here, so that each frame's past is the slice that follows it.
     frames = np.concatenate([np.empty((n, length, past.shape[2])), past], axis=1)
     for t, place in enumerate(range(length - 1, -1, -1)):
         earlier = frames[:, place + 1 : place + 1 + past.shape[1]]
-        frames[:, place] = draw_each(network.emissions, columns[:, t], earlier, rng)
+        own = inputs and inputs.take(np.arange(n) * length + t)
+        frames[:, place] = draw_each(network.emissions, columns[:, t], earlier, own, rng)
     return np.ascontiguousarray(frames[:, :length][:, ::-1])
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from thmm_ext.inference.batch import FLOAT64, PerFrame
 from thmm_ext.inference.hmm.recursions import Filter
+from thmm_ext.inference.inputs import conformed, with_inputs
 from thmm_ext.inference.validation import as_piece
 from thmm_ext.models.markov.parameters import MarkovParameters
 
@@ -16,12 +17,15 @@ class Stream:
     def __init__(self, parameters: MarkovParameters) -> None:
         self._network, self._order = parameters.detached().decoding(), parameters.order
         self._n_features, self._columns = parameters.n_features, parameters.columns
+        self._choices, self._input_names = parameters.input_choices, parameters.input_names
         self._filter = Filter(self._network.chain)
         self._before: Any = None
 
-    def update(self, frames: Any) -> PerFrame:
-        """Take the next (T, d) frames, and return each one's state probabilities given those so far."""
+    def update(self, frames: Any, *, inputs: Any = None) -> PerFrame:
+        """Take the next (T, d) frames, with any inputs, and return their state probabilities given those so far."""
         batch = as_piece(frames, self._n_features, self._columns)
+        if self._choices or inputs is not None:
+            batch = conformed(with_inputs(batch, inputs), self._choices, self._input_names)
         batch.before = self._before
         logs, after = self._filter.advance(self._network.densities(batch, FLOAT64), len(batch.frames))
         if not after.scale > -np.inf or not (top := logs.max(axis=1, keepdims=True)).min() > -np.inf:
@@ -34,6 +38,7 @@ class Stream:
             joined = latest if self._before is None else np.concatenate([latest, self._before], axis=1)
             self._before = joined[:, : self._order]
         self._filter, self._columns = after, batch.columns or self._columns
+        self._input_names = self._input_names or batch.input_names or None
         weights = self._network.by_state(np.exp(logs - top))
         return batch.unpack(weights / weights.sum(axis=1, keepdims=True))
 

@@ -102,7 +102,7 @@ class Regressions(Gaussians):
             added[k] += (offsets.T * weight) @ offsets
             _add_doubt(added[k], places, block, weight)
         found: Scatter | Factor = Scatter(centres, added)
-        if self.order and (lost := self._cancelled(centres, added)).any():
+        if self.slopes.size and (lost := self._cancelled(centres, added)).any():
             found = self._factored(Factor.of(found), lost, joined, weights)
         return found if sums is None else sums + found
 
@@ -227,9 +227,8 @@ class Regressions(Gaussians):
         past = seen.centre[:, :p] + seen.sums[:, -1, :p] / np.maximum(counts, 1e-6)
         centre = np.hstack([past, self.intercepts + apply(slopes, past)])
         spread = seen.about(centre).sums[:, :p, :p]
-        usual = np.einsum("kii->i", spread) / max(counts.sum(), 1e-6) + np.tile(
-            diagonals(self.noise), self.order
-        )
+        usual = np.tile(np.einsum("kii->i", spread) / max(counts.sum(), 1e-6), (self.n_columns, 1))
+        usual[:, : self.order * self.d] += np.tile(diagonals(self.noise), self.order)
         energy = (spread + p * usual[:, :, None] * np.eye(p)) / (counts[:, :, None] + max(p, 1))
         own = np.pad(scatter.joint_moments(energy, slopes, self.noise), ((0, 0), (0, 1), (0, 1)))
         own[:, -1, -1] = 1

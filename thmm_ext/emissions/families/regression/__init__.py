@@ -1,0 +1,1 @@
+"""Emissions whose mean follows the inputs."""

@@ -1,0 +1,137 @@
+"""Linear regression with Gaussian noise."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from thmm_ext.emissions.families.normal.diagonal import diagonal_log_density
+from thmm_ext.emissions.families.normal.factor import RESOLVED, Factor
+from thmm_ext.emissions.families.normal.regression import Regressions, full_log_density
+from thmm_ext.emissions.families.normal.scatter import Scatter, apply, diagonals
+from thmm_ext.emissions.families.regression.base import OnInputs
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.emissions.group import Linear
+from thmm_ext.emissions.window import Window
+from thmm_ext.inference.batch import Float64Array, FloatArray
+from thmm_ext.inference.updates import ROUNDING, STARVED
+from thmm_ext.parameters.domains import POSITIVE, REAL
+from thmm_ext.parameters.record import Node, Parameters
+from thmm_ext.parameters.update import Update
+
+
+class NormalRegressions(OnInputs, Regressions):
+    """x = intercept + slopes @ regressors + noise. A subclass with further regressors lists their parameters,
+    each (columns, d, width), in `SLOPES`, and adds them in `regressors`."""
+
+    PARAMETERS = {"intercept": REAL, "coefficients": REAL, "covs": POSITIVE}
+    SETTINGS = ("covariance_type",)
+
+    @classmethod
+    def guess(cls, node: Node, frames: Frames) -> dict[str, Any]:
+        mean, covs = super().guess(node, frames).values()
+        m = frames.chosen(node.settings["inputs"]).shape[1]
+        return {"intercept": mean, "coefficients": np.zeros((len(mean), m)), "covs": covs}
+
+    def shape(self, name: str, parameters: Parameters) -> tuple[int, ...]:
+        if name == "coefficients":
+            return self.d, self.n_inputs(parameters)
+        return (self.d,) * (
+            2 if name == "covs" and self.nodes[0].settings["covariance_type"] == "full" else 1
+        )
+
+    def load(self, parameters: Parameters) -> None:
+        super().load(parameters)
+        slopes = np.concatenate([getattr(self, name) for name in self.SLOPES], axis=2)
+        noise = self.covs if self.covs.ndim == 3 else self.covs[:, :, None] * np.eye(self.d)
+        self.regress(slopes, self.intercept, noise)
+
+    def regressors(self, frames: Any) -> Any:
+        """(frames, regressors), from `Frames` or a `Window`."""
+        return self.chosen(frames)
+
+    def _joined(self, frames: Frames) -> Float64Array:
+        return np.concatenate([self.regressors(frames), frames.values], axis=1, dtype=np.float64)
+
+    def _expected(self, frames: Frames) -> Float64Array:
+        return self.intercept + np.einsum("kdp,tp->tkd", self.slopes, self.regressors(frames))
+
+    def draw_with(
+        self, column: int, n: int, past: FloatArray | None, inputs: Any, rng: np.random.Generator
+    ) -> FloatArray:
+        return self.draw(column, n, past, rng) + self.chosen(inputs) @ self.coefficients[column].T
+
+    def linear_forms(self, known: int) -> list[list[Linear] | None]:
+        if self.fixed_inputs is None:
+            return [None] * self.n_columns
+        means, none = self._expected(self.fixed_inputs)[0], np.empty((self.d, 0))
+        return [[Linear(1.0, mean, none, noise)] for mean, noise in zip(means, self.noise, strict=True)]
+
+    def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
+        density = full_log_density if self.covs.ndim == 3 else diagonal_log_density
+        slopes, regressors = (
+            torch.cat([parameters[name] for name in self.SLOPES], dim=2),
+            self.regressors(window),
+        )
+        centre = regressors[:1].detach()
+        columns = [
+            density(window.values, (regressors - centre) @ own.T + (centre @ own.T + intercept), covs)
+            for own, intercept, covs in zip(slopes, parameters["intercept"], parameters["covs"], strict=True)
+        ]
+        return torch.stack(columns, dim=1)
+
+    def derivatives(self, statistics: Scatter | Factor) -> dict[str, Float64Array]:
+        counts, mean, spread, _ = _errors(statistics, self.intercept, self.slopes, starved=0.0)
+        p, precisions = self.slopes.shape[2], self.whiteners.mT @ self.whiteners
+        products = counts[:, None, None] * (spread[:, p:] + mean[:, p:, None] * mean[:, None])
+        covs = precisions @ (products[:, :, p:] - counts[:, None, None] * self.noise) @ precisions / 2
+        rows = precisions @ np.concatenate(
+            [counts[:, None, None] * mean[:, p:, None], products[:, :, :p]], axis=2
+        )
+        return self.by_name(rows) | {"covs": covs if self.covs.ndim == 3 else diagonals(covs)}
+
+    def estimate(self, statistics: Scatter | Factor, update: Update) -> None:
+        old, p = np.concatenate([self.intercept[:, :, None], self.slopes], axis=2), self.slopes.shape[2]
+        counts, mean, spread, _ = _errors(statistics, self.intercept, self.slopes)
+        gram = np.zeros((self.n_columns, 1 + p, 1 + p))
+        gram[:, 0, 0], gram[:, 1:, 1:] = 1, spread[:, :p, :p]
+        cross = np.concatenate([mean[:, p:, None], spread[:, p:, :p]], axis=2)
+        precisions = counts[:, None, None] * (self.whiteners.mT @ self.whiteners)
+        if self.covs.ndim == 3:
+            curvature = np.einsum("kde,kij->kdiej", precisions, gram)[:, None]
+            gradient = (precisions @ cross)[:, None]
+        else:
+            curvature = np.einsum("kdd,kij->kdij", precisions, gram)[:, :, None, :, None]
+            gradient = (precisions @ cross)[:, :, None]
+        new = self.stepped(old + self.joint_step(curvature, gradient, mean[:, :p]).reshape(old.shape))
+
+        slopes = np.concatenate([new[name] for name in self.SLOPES], axis=2)
+        _, mean, spread, rounding = _errors(statistics, new["intercept"], slopes)
+        covs: Any = spread[:, p:, p:] + mean[:, p:, None] * mean[:, None, p:]
+        responses = mean[:, p:] + new["intercept"] + apply(slopes, mean[:, :p])
+        covs = self._floored((covs + covs.mT) / 2, counts, responses, rounding, update.strict)
+        new["covs"] = self.blend("covs", covs if self.covs.ndim == 3 else diagonals(covs))
+        for name, value in new.items():
+            self.assign(update, name, value)
+
+
+def _errors(
+    statistics: Scatter | Factor, intercepts: Float64Array, slopes: Float64Array, starved: float = STARVED
+) -> tuple[Float64Array, Float64Array, Float64Array, Float64Array]:
+    """Each column's count, or 0 if it is starved; the mean and the covariance of its (regressors, errors) under
+    these parameters; and the variance of the errors that is mere rounding."""
+    n, d, p = slopes.shape
+    change: Any = np.tile(np.eye(p + d), (n, 1, 1))
+    if isinstance(statistics, Factor):
+        statistics = statistics.residuals(slopes)
+    else:
+        change[:, p:, :p] = -slopes
+    counts = statistics.sums[:, -1, -1]
+    counts = counts * (counts > starved * counts.sum())
+    moments = statistics.sums / np.where(counts > 0, counts, np.inf)[:, None, None]
+    step, squares = moments[:, -1, :-1], diagonals(moments)[:, :-1]
+    spread = change @ (moments[:, :-1, :-1] - step[:, :, None] * step[:, None, :]) @ change.mT
+    mean = apply(change, statistics.centre + step)
+    mean[:, p:] -= intercepts
+    rounding = 100 * RESOLVED * apply(change[:, p:] ** 2, squares)
+    return counts, mean, spread, rounding + ROUNDING * apply(slopes**2, squares[:, :p] + mean[:, :p] ** 2)
