@@ -86,7 +86,7 @@ class ExponentialFamily(InTorch):
 
     @staticmethod
     def log(values: torch.Tensor) -> torch.Tensor:
-        return log(values).clamp(min=LOG_ZERO)
+        return (log(values) if values.requires_grad else values.log()).clamp(min=LOG_ZERO)
 
     def _features(self, window: Window) -> torch.Tensor:
         """(i * features + 1, frames): the sufficient statistics, and then the sum of `base`."""

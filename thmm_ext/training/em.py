@@ -232,40 +232,44 @@ class _Run(Generic[Record]):
         self._bar: Step | None = None
 
     def from_start(self, parameters: Record) -> Fit[Record]:
-        climbs, step = parameters.climbs, self._step(parameters)
-        path = [parameters]  # the records since the last extrapolation, of which three are kept
+        history, stopping, step = self.history, self.stopping, self._step(parameters)
+        path = [parameters]  # the last few records of plain EM, since any extrapolation
         while True:
             self._record(step.objective, step.statistics)
-            if len(path) == 3 and self.stopping.accelerated and parameters.has_chart:
-                return self._ascend(Ascent(step.old, step.statistics, self.source))
             path, ahead = [*path[-3:], step.new], None
-            if estimated := len(path) == 4 and climbs:
+            if len(path) == 4 and stopping.gain is not None:
+                if stopping.accelerated and parameters.has_chart:
+                    return self._ascend(Ascent(step.old, step.statistics, self.source))
                 self._estimate_gain()
-                if (proposal := self._proposal(path[1:])) is not None:
+                converged = self._is_close()
+                if (proposal := self._proposal(path[1:], converged)) is not None:
                     ahead = self._leap(proposal, step.objective)
                     path = [step.new if ahead is None else ahead.old]
-            if ahead is None and self._has_converged(estimated):
-                self.history.stop_reason = "converged"
-            if ahead is None and (self.history.converged or self.passes >= self.stopping.max_iter):
-                return Fit(step.new, self.history, step.statistics)
+            else:
+                converged = stopping.tol is not None and self._last_gain() < stopping.tol * history.frames
+            if ahead is None and (converged or self.passes >= stopping.max_iter):
+                break
             step = ahead or self._step(step.new)
+        if stopping.gain is None and len(path) == 4 and parameters.climbs:
+            self._estimate_gain()
+        history.stop_reason = "converged" if converged else "max_iter"
+        return Fit(step.new, history, step.statistics)
+
+    def _last_gain(self) -> float:
+        objective = self.history.objective
+        return abs(objective[-1] - objective[-2]) if len(objective) > 1 else np.inf
 
     def _estimate_gain(self) -> None:
         """An extrapolation stirs up quick modes, behind which the slowest hides for a while."""
         self.ratios.append(gain_ratio(self.history.objective))
         self.history.remaining_gain = float(gain_left(self.history.objective, max(self.ratios)))
 
-    def _has_converged(self, estimated: bool = True) -> bool:
-        (_, tol, gain, _), history = self.stopping, self.history
-        last = abs(history.objective[-1] - history.objective[-2]) if len(history.objective) > 1 else np.inf
-        if tol is not None:
-            return last < tol * history.frames
-        if gain is None or not estimated:
-            return False
-        # Early on, gains that shrink fast can hide a long plateau, so the last must be small too.
-        return (history.remaining_gain or 0.0) < gain and last < min(gain, USUAL_TOL * history.frames)
+    def _is_close(self) -> bool:
+        """Early on, gains that shrink fast can hide a long plateau, so the last gain must be small too."""
+        last, history, allowed = self._last_gain(), self.history, self.stopping.gain or 0.0
+        return max(history.remaining_gain or 0.0, last) < allowed and last < USUAL_TOL * history.frames
 
-    def _proposal(self, path: list[Record]) -> Record | None:
+    def _proposal(self, path: list[Record], converged: bool) -> Record | None:
         # A user's emission keeps its parameters to itself. An estimate of the gain needs four more passes.
         if (
             not self.stopping.accelerated
@@ -273,7 +277,7 @@ class _Run(Generic[Record]):
             or self.passes + 4 > self.stopping.max_iter
         ):
             return None
-        if self._has_converged():
+        if converged:
             return self.extrapolation.revived(path)
         return self.extrapolation.onward(path, self.ratios[-1])
 

@@ -11,10 +11,12 @@ from thmm_ext.inference.batch import FLOAT64, Batch, IndexArray
 from thmm_ext.models.markov.parameters import MarkovParameters
 from thmm_ext.training.clustering import cluster, windows_of
 from thmm_ext.training.convergence import Stopping
+from thmm_ext.training.effort import AUTO, Effort
 from thmm_ext.training.em import Record, run_em
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import InMemory
 
+SURELY_SEARCHED = 3000  # values times states
 TRIAL_FRAMES, TRIAL = 10_000, Stopping(6)
 
 
@@ -29,9 +31,17 @@ def guesses(parameters: MarkovParameters, starter: Starter, by_window: bool) -> 
     else:
         known = np.full(len(batch.frames), -1)
     symbols = parameters.root.has("symbols")
-    for windows in [True, True] if symbols else [False, True] if by_window and n > 1 else [False]:
+    kinds = [True, True] if symbols else [False, True] if by_window and n > 1 else [False]
+    for windows in kinds[:1] if _will_be_searched(parameters, batch) else kinds:
         labels = cluster(windows_of(batch, symbols, rng) if windows else starter.points, n, rng)
         yield np.where(known >= 0, known, _matched(parameters, batch, labels, known)[labels])
+
+
+def _will_be_searched(parameters: MarkovParameters, batch: Batch) -> bool:
+    """Whether the problem is so small that this start is sure to be only one among many."""
+    effort = Effort.of(parameters.root.settings, parameters.climbs)
+    small = batch.frames.size * parameters.n_states <= SURELY_SEARCHED and batch.priors is None
+    return small and effort.unhurried and effort.n_init == AUTO
 
 
 def _matched(parameters: MarkovParameters, batch: Batch, labels: IndexArray, known: IndexArray) -> IndexArray:
