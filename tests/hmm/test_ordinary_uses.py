@@ -295,3 +295,18 @@ def test_the_memory_guard_counts_every_table(monkeypatch):
     monkeypatch.setattr("thmm_ext.inference.chunks.total_memory", lambda: 1.5e9)
     with pytest.raises(MemoryError, match="3 tables of order 1 over 3000 symbols"):
         H.discrete(3, 3000).fit([[[0], [1], [2], [2999]]])
+
+
+def test_a_mixture_of_exact_zeros_and_a_lognormal():
+    rng = np.random.default_rng(0)
+    rain = np.where(rng.random((2, 100, 1)) < 0.3, 0, rng.lognormal(5, 0.5, (2, 100, 1)))
+    logs = np.log(rain[rain > 0])
+    wet, dry = len(logs), rain.size - len(logs)
+    expected = dry * np.log(dry / rain.size) + wet * np.log(wet / rain.size)
+    expected -= wet * (np.log(2 * np.pi * logs.var()) + 1) / 2 + logs.sum()
+    model = H([GeneralMixtureModel([dist.DiracDelta(), dist.LogNormal()])], max_iter=10).fit(rain)
+    assert model.log_probability(rain).sum().item() == pytest.approx(expected, abs=0.01)
+    tracked = torch.tensor(rain, requires_grad=True)
+    (score := model.log_probability(tracked).sum()).backward()
+    assert score.item() == pytest.approx(expected, abs=0.01)
+    assert tracked.grad.isfinite().all()

@@ -47,7 +47,10 @@ class Transformed(Group):
 
 
 class LogNormals(Transformed):
-    """Gaussians of log x. The density is that of x, where pomegranate leaves out its factor 1 / x."""
+    """Gaussians of log x. The density is that of x, where pomegranate leaves out its factor 1 / x.
+
+    At exactly 0 it is 0, so that a mixture gives zeros to a DiracDelta.
+    """
 
     DISTRIBUTIONS = (LogNormal,)
 
@@ -63,28 +66,38 @@ class LogNormals(Transformed):
 
     @staticmethod
     def changed(frames: Frames) -> Frames:
-        if (wrong := frames.values <= 0).any():
+        """The logs, with 0 in place of that of 0."""
+        if (wrong := frames.values < 0).any():
             row, feature = np.argwhere(wrong)[0]
             raise ValueError(
                 f"{frames.place(row)} holds {frames.values[row, feature]}; a LogNormal needs x > 0."
             )
-        return Frames(np.log(frames.as_type(FLOAT64)), frames.gaps, place=frames.place)
+        values = frames.as_type(FLOAT64)
+        return Frames(np.log(values + (values == 0)), frames.gaps, place=frames.place)
 
     @classmethod
     def placeholders(cls, node: Node, frames: Frames, parameters: Parameters) -> dict[int, Any]:
-        return super().placeholders(node, cls.changed(frames), parameters)
+        logs, zero = cls.changed(frames), _has_zero(frames)
+        return super().placeholders(
+            node, logs if zero.all() else Frames(logs.values[~zero], logs.gaps), parameters
+        )
 
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         rows = self.inner.evaluate(logs := self.changed(frames), dtype, stride)
         rows[:, : self.n_columns] -= np.nansum(logs.values, axis=1, keepdims=True)
+        rows[_has_zero(frames), : self.n_columns] = -np.inf
         return rows
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
+        if (zero := _has_zero(frames)).any():
+            weights = widened(weights[:, : self.n_columns] * ~zero[:, None], weights.dtype, weights.shape[1])
         return self.inner.accumulate(sums, self.changed(frames), weights)
 
     def tracked(self, tensors: list[torch.Tensor], window: Window) -> torch.Tensor:
-        logs = torch.where(window.values.isnan(), math.nan, window.values.nan_to_num(1.0).log())
-        return self.inner.tracked(tensors, window._replace(values=logs)) - logs.nansum(dim=1, keepdim=True)
+        X = window.values
+        logs = torch.where(X.isnan(), math.nan, X.nan_to_num(1.0).masked_fill(X == 0, 1).log())
+        found = self.inner.tracked(tensors, window._replace(values=logs)) - logs.nansum(dim=1, keepdim=True)
+        return found.masked_fill((X == 0).any(dim=1, keepdim=True), -math.inf)
 
     def tails(self, frames: Frames, joint: bool) -> Float64Array:
         logs = np.log(np.maximum(frames.as_type(FLOAT64), np.finfo(float).smallest_subnormal))
@@ -184,6 +197,10 @@ class HalfNormals(Transformed):
 
     def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
         return np.abs(self.inner.draw(column, n, past, rng))
+
+
+def _has_zero(frames: Frames) -> np.ndarray:
+    return (frames.values == 0).any(axis=1)
 
 
 def _folded(left: Float64Array, right: Float64Array, x: Float64Array, negative: np.ndarray) -> Float64Array:
