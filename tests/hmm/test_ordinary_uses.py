@@ -310,3 +310,13 @@ def test_a_mixture_of_exact_zeros_and_a_lognormal():
     (score := model.log_probability(tracked).sum()).backward()
     assert score.item() == pytest.approx(expected, abs=0.01)
     assert tracked.grad.isfinite().all()
+
+
+def test_a_subclass_that_names_distributions_can_be_rebuilt_by_its_factory():
+    class Tagged(H):
+        def __init__(self, distributions=None, tag="x", **options):
+            super().__init__(distributions, **options)
+            self.tag = tag
+
+    model = Tagged.gaussian(2).set_params(tag="y", n_states=3)
+    assert (model.tag, len(model.distributions)) == ("y", 3)

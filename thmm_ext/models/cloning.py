@@ -79,7 +79,7 @@ def arguments_of(model: Any) -> dict[str, Any]:
 
 def _own_arguments(model: Any, inherited: dict[str, Any]) -> dict[str, Any]:
     """Those that a subclass's constructor adds, and keeps in attributes of the same names."""
-    names = (name for name in _constructor_names(type(model)) if name not in inherited)
+    names = (name for name in _constructor_names(type(model)) if name not in {*inherited, "distributions"})
     return {name: getattr(model, name) for name in names if hasattr(model, name)}
 
 
