@@ -165,3 +165,9 @@ def test_a_name_does_not_depend_on_which_namesakes_are_done(thmm, phone_model, t
         thmm("align", phone_model, takes.with_name("more") / "a.wav", takes / "b.wav", *arguments).status == 1
     )
     assert [name for name, _ in read_ctm(output)] == ["more/a", "more/b"]
+
+
+def test_a_model_never_replaces_a_recording_of_any_suffix(thmm, voices, tmp_path):
+    (output := tmp_path / "take.snd").write_bytes(data := (voices / "train/low/0.wav").read_bytes())
+    assert thmm("train", voices, "--model", "gmm", "-o", output, "--force").refuses(output, "a recording")
+    assert output.read_bytes() == data

@@ -227,3 +227,9 @@ def test_two_folders_of_one_split_are_refused(tmp_path, write, folders):
         write(f"{folder}/a/1.wav", "")
     with pytest.raises(ValueError, match=r"both (train and training|dev and val) hold"):
         class_corpus(tmp_path, "train")
+
+
+def test_predictions_with_windows_line_ends_are_no_reference(tmp_path, wav, write):
+    wav("1.wav"), write("all.ctm", b";; predicted\r\n1 1 0.0 0.5 a 0.9\r\n")
+    with pytest.raises(ValueError, match="label"):
+        segment_corpus(tmp_path)

@@ -13,6 +13,7 @@ from thmm_ext.cli.console import writing
 from thmm_ext.cli.failures import Failures
 from thmm_ext.io.container import is_model
 from thmm_ext.speech import Segment, write_ctm, write_textgrid
+from thmm_ext.speech.audio import holds_audio
 from thmm_ext.speech.ctm import ctm_contents, ctm_name, update_ctm
 from thmm_ext.speech.layouts import AUDIO_SUFFIXES
 from thmm_ext.speech.pairing import ALIGNED, PREDICTED, SUFFIXES, belongs_to_a_recording, ignored_by
@@ -23,7 +24,8 @@ _SUFFIXES = {"textgrid": ".TextGrid", "ctm": ".ctm"}
 
 def check_model_path(path: Path, force: bool) -> None:
     suffixes = {path.suffix.lower(), path.resolve().suffix.lower()}
-    if path.is_file() and suffixes & {*AUDIO_SUFFIXES, *SUFFIXES, ".wrd"} and not is_model(path):
+    named_so = suffixes & {*AUDIO_SUFFIXES, *SUFFIXES, ".wrd"}
+    if path.is_file() and not is_model(path) and (named_so or holds_audio(path)):
         raise ValueError(f"{path}: this is a recording or a label file. Give the model another name.")
     check_replaceable(path, is_model, force, "--force")
     _check_folder(path)

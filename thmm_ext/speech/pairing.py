@@ -161,7 +161,8 @@ def _is_output(path: Path, kinds: tuple[str, ...]) -> bool:
         with suppress(OSError), path.open("rb") as file:  # whoever needs the file will say what is wrong
             start = file.read(400).decode(errors="replace")
             return any(
-                start.startswith(f";; {kind}\n") or ("size = 1 " in start and f'name = "{kind}"' in start)
+                start.splitlines()[:1] == [f";; {kind}"]
+                or ("size = 1 " in start and f'name = "{kind}"' in start)
                 for kind in kinds
             )
     return False
