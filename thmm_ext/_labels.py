@@ -10,6 +10,15 @@ from numpy.typing import NDArray
 
 Codes = NDArray[np.int64]
 
+# As `bare_name` spells them. The second kind may also be words or sounds.
+SILENCE = ("", "sil", "pau", "h#", "p:")
+MAYBE_SILENCE = ("silence", "silent", "pause", "sp", "#", "-")
+
+
+def bare_name(label: Any) -> str | None:
+    """A label of text in lower case, without brackets or underscores around it."""
+    return label.lower().strip("<>[]()!_") if isinstance(label, str) else None
+
 
 def plain(labels: Any) -> list[Any]:
     """Python values, since the elements of a tensor are hashed by identity."""

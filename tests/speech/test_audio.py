@@ -200,10 +200,21 @@ def test_the_package_is_light():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-@pytest.mark.parametrize("codec", ["aac", "mp2", "ac3"])
-def test_a_bare_stream_is_not_late(tmp_path, codec):
+@pytest.mark.parametrize(
+    ("suffix", "codec"),
+    [
+        ("aac", "aac"),
+        ("mp2", "mp2"),
+        ("ac3", "ac3"),
+        ("ts", "aac"),
+        ("flv", "aac"),
+        ("mpg", "mp2"),
+        ("avi", "libmp3lame"),
+    ],
+)
+def test_a_stream_that_states_no_delay_is_not_late(tmp_path, suffix, codec):
     sweep = (0.3 * np.sin(np.arange(16_000) ** 2 / 1e5)).astype(np.float32)
-    samples = read_audio(encode(tmp_path / f"a.{codec}", codec, sweep, 32_000, "mono")).samples
+    samples = read_audio(encode(tmp_path / f"a.{suffix}", codec, sweep, 32_000, "mono")).samples
     assert np.correlate(samples[:8000], sweep[:4000]).argmax() == 0
 
 
@@ -223,4 +234,10 @@ def test_a_corpus_has_all_its_audio_whatever_the_suffix(tmp_path, wav, write, to
 def test_audio_that_cannot_be_read_is_listed_so_that_reading_names_it(tmp_path, wav, write):
     expected = [wav("a/1.wav"), write("a/2.raw", bytes(900)), write("a/3.wma", "damaged")]
     write("a/1.raw", bytes(900))
+    assert class_corpus(tmp_path)[0] == expected
+
+
+def test_a_damaged_video_is_listed_so_that_it_fails_by_name(tmp_path, wav, write):
+    expected = [wav("a/1.wav"), write("b/1.mov", bytes(500))]
+    write("a/1.mkv", bytes(500))
     assert class_corpus(tmp_path)[0] == expected

@@ -396,3 +396,20 @@ def test_a_tier_that_may_be_another_speakers_is_not_passed_over(tmp_path, names)
     write_textgrid(path := tmp_path / "a.TextGrid", {names[0]: [(0, 1, "a")], names[1]: [(0.9, 2, "b")]})
     with pytest.raises(ValueError, match=f"2 '{names[1]}' label different stretches"):
         read_labels(path)
+
+
+@pytest.mark.parametrize("names", [("Anna", "Ben"), ("phones", "Ben_phones")])
+def test_labelled_silence_does_not_hide_another_speaker(tmp_path, names):
+    path, first = tmp_path / "a.TextGrid", [(0, 1, "a"), (1, 4, "sil")]
+    write_textgrid(path, {names[0]: first, names[1]: [(0, 3, "<p:>"), (3, 4, "b")]})
+    with pytest.raises(ValueError, match=f"2 '{names[1]}' label different stretches"):
+        read_labels(path)
+    write_textgrid(path, {names[0]: first[:1], names[1]: [(1, 4, "sil")]})
+    assert read_labels(path).transcript == ["a"]
+
+
+@pytest.mark.parametrize("name", ["a.lab", "a.txt"])
+def test_times_on_only_some_lines_are_not_labels(write, name):
+    assert read_labels(write(name, "0 sil\nay\n4000000 m")).transcript == ["sil", "ay", "m"]
+    with pytest.raises(ValueError, match="line 2"):
+        read_labels(write(name, "0 2200000 sil\n2200000 ay\n4000000 m"))

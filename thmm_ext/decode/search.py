@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from thmm_ext._labels import MAYBE_SILENCE, SILENCE, bare_name
 from thmm_ext.decode.durations import LogGaussianDurations
 from thmm_ext.decode.ngram import NGram
 from thmm_ext.decode.scorer import Scorer
@@ -20,9 +21,6 @@ BEAM = 6.0  # in nats of the language model
 WINDOW = 4000  # frames searched at once, which bounds the memory
 MARGIN = 300  # frames at a window's end whose boundaries are left to the next window
 UNLIMITED = np.iinfo(np.int64).max
-# Labels in lower case, without brackets or underscores around them.
-SILENCE = ("", "sil", "pau", "h#", "p:")
-MAYBE_SILENCE = ("silence", "silent", "pause", "sp", "#", "-")
 
 
 class DecoderWeights(NamedTuple):
@@ -208,7 +206,7 @@ def longest_runs(transcripts: list[IndexArray], classes: list[Any]) -> IndexArra
     also be a word or a sound counts if it begins and ends most utterances, and is usually followed by another.
     """
     n_labels = len(classes)
-    names = [label.lower().strip("<>[]()!_") if isinstance(label, str) else None for label in classes]
+    names = [bare_name(label) for label in classes]
     longest, runs = np.ones(n_labels, np.int64), np.zeros(n_labels)
     for labels in transcripts:
         for label, run in groupby(labels.tolist()):

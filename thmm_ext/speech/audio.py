@@ -225,11 +225,14 @@ def _decode(stream: Any) -> Iterator[Any]:
 
 
 def _unstated_delay(stream: Any) -> int:
-    """The samples that precede a bare stream's audio, less those that FFmpeg drops because a header counts them."""
+    """The samples that precede a stream's audio, less those that FFmpeg drops because a header counts them."""
+    delay = _DELAYS.get(stream.codec_context.name.removesuffix("float"), 0)
+    if stream.container.format.name in ("avi", "flv", "mpeg", "mpegts"):  # which have no such header
+        return delay
     if stream.container.format.name not in ("mp3", "wav", "aac", "ac3", "eac3"):
         return 0
     stated = round((stream.start_time or 0) * stream.time_base * stream.codec_context.rate)
-    return max(_DELAYS.get(stream.codec_context.name.removesuffix("float"), 0) - stated, 0)
+    return max(delay - stated, 0)
 
 
 def _frames(stream: Any) -> Iterator[Any]:

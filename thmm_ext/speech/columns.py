@@ -74,7 +74,8 @@ def is_digit_transcript(lines: Lines, suffix: str) -> bool:
     if not labels or any(map(NUMBER.match, labels)):
         return not (adjoining and len(labels) == len(lines) and (tabbed or rows[0][0] == "0"))
     table = len(rows) == len(lines) and (len(rows) > 1 or tabbed or len(rows[0][1]) > 4)
-    return not (adjoining or table)
+    in_htk_units = len(lines) > 1 and any(len(row) == 3 and len(row[1]) > 5 for row in rows)
+    return not (adjoining or table or in_htk_units)
 
 
 def has_starts_or_scores(lines: Lines, suffix: str) -> bool:
@@ -86,10 +87,12 @@ def has_starts_or_scores(lines: Lines, suffix: str) -> bool:
     if any(match["more"] and not match["score"] for match in found):
         return False
     scores = [match["score"] for match in found if match["score"]]
-    if suffix == ".txt":  # where text is the rule, it takes a minus sign or a whole column of rising starts
+    if suffix == ".txt":  # where text is the rule, it takes a minus sign or a column of rising starts
         if any(score.startswith("-") for score in scores):
             return True
-        if not len(found) == len(starts) > 1 or starts != sorted(starts, key=float):
+        if len(starts) < 2 or starts != sorted(starts, key=float):
+            return False
+        if len(starts) < len(found) and len(starts[-1]) <= 5:
             return False
         scores = []
     times = any(start == "0" or len(start) > 4 for start in starts)

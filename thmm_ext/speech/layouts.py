@@ -16,16 +16,9 @@ _SUFFIXES = (
     "wma amr awb 3gp 3ga gsm g722 dss ds2 ape wv tta shn mpc mp2 m4b mka ac3 spx voc"
 )
 AUDIO_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
-_HEADERLESS = (
-    ".raw",
-    ".pcm",
-    ".ul",
-    ".al",
-    ".ulaw",
-    ".alaw",
-    ".sln",
-    ".vox",
-)  # reading will refuse each by name
+# These count unopened, so that reading refuses by name any that is damaged or has no header.
+_VIDEOS = (".mov", ".mkv", ".avi", ".flv", ".wmv", ".mpg", ".mpeg", ".m4v", ".mts")
+_HEADERLESS = (".raw", ".pcm", ".ul", ".al", ".ulaw", ".alaw", ".sln", ".vox")
 _PROBES = 20  # files with no audio in them, after which a suffix that gave none is no longer tried
 _SPLIT_FOLDERS = {
     "train": ("train", "training", "enroll"),
@@ -127,7 +120,7 @@ def audio_among(files: list[Path]) -> list[Path]:
             or path.with_suffix("") in names
         ):
             continue
-        if suffix in _HEADERLESS or holds_audio(path):
+        if suffix in _VIDEOS + _HEADERLESS or holds_audio(path):
             known.add(path)
             hits.add(suffix)
         else:

@@ -13,6 +13,7 @@ import numpy as np
 
 from thmm_ext._extras import require
 from thmm_ext._files import STAMP, has_valid_stamp, stamped, write_atomically
+from thmm_ext._labels import MAYBE_SILENCE, SILENCE, bare_name
 from thmm_ext.speech.audio import StrPath
 from thmm_ext.speech.segments import (
     Entry,
@@ -148,13 +149,17 @@ def _default(path: StrPath, tiers: list[_Tier]) -> Labels:
 
 
 def _mostly_outside(entries: list[Entry], labels: Labels) -> bool:
-    """Whether over half of the entries' time lies where `labels` has no segment."""
-    edges = np.array([(0.0, 0.0), *(segment[:2] for segment in labels.segments)])
+    """Whether over half of the entries' speech lies where `labels` has no segment, or one of silence."""
+    edges = np.array([(0.0, 0.0), *_spoken(labels.segments)])
     after = np.diff(edges).cumsum()
     covered = np.column_stack([np.append(0, after[:-1]), after])  # the labelled time up to each edge
-    spans = np.array([entry[:2] for entry in entries])
+    spans = np.array(_spoken(entries)).reshape(-1, 2)
     inside = np.diff(np.interp(spans, edges.ravel(), covered.ravel())).sum()
     return bool(2 * inside < np.diff(spans).sum())
+
+
+def _spoken(segments: Iterable[Entry | Segment]) -> list[tuple[float, float]]:
+    return [one[:2] for one in segments if bare_name(one.label) not in SILENCE + MAYBE_SILENCE]
 
 
 def _listed(tiers: list[_Tier]) -> str:
