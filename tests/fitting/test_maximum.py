@@ -136,7 +136,8 @@ def test_settings_that_are_given_keep_their_meaning():
 def test_what_the_user_gave_or_ordered_stays_in_place():
     x = regimes(0)
     assert_allclose(column(H([normal(4), normal(0)]).fit(x), "means"), [4, 0], atol=0.2)
-    assert_allclose(column(H([normal(4), Normal()], random_state=0).fit(x), "means"), [4, 0], atol=0.2)
+    for seed in range(4):
+        assert_allclose(column(H([normal(4), Normal()], random_state=seed).fit(x), "means"), [4, 0], atol=0.2)
     falling = -regimes(0, 100)
     assert_allclose(column(H.gaussian(2, topology="left-right").fit(falling), "means"), [0, -4], atol=0.3)
 

@@ -147,7 +147,9 @@ def test_autoregressive_states_keep_their_noise_after_a_wild_value(wild, form):
     if form == "gaps":
         frames = np.concatenate([frames, np.random.default_rng(1).normal(size=frames.shape)], axis=2)
         frames[:, 1::10, 1] = np.nan
-    model = H.gaussian(3, order=1, random_state=0).fit(list(frames[:, None]) if form == "batches" else frames)
+    model = H.gaussian(3, order=1, random_state=0, n_init=1).fit(
+        list(frames[:, None]) if form == "batches" else frames
+    )
     assert np.diff(model.history.objective).min() > -0.02
     for k in np.argsort(-np.bincount(model.predict(frames).ravel()))[:2]:
         assert 0.85 < model.distributions[k].covs[0] < 1.15
@@ -235,6 +237,16 @@ def test_weights_and_priors_for_batches():
         ),
     ):
         assert H.gaussian(2, **options).fit(*arguments).score(X) == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1e2])
+@pytest.mark.parametrize("other", [dist.Exponential, dist.Normal])
+def test_exact_zeros_belong_to_a_dirac_delta_in_any_units(scale, other):
+    rng = np.random.default_rng(0)
+    rain = np.where(rng.random(200) < 0.3, 0, rng.exponential(scale, 200))
+    model = H([GeneralMixtureModel([dist.DiracDelta(), other()])], max_iter=5).fit(rain)
+    assert model.distributions[0].priors[0].item() == pytest.approx((rain == 0).mean())
+    assert model.requires_grad_().log_probability(rain).item() == pytest.approx(model.score(rain))
 
 
 @pytest.mark.parametrize("dirac", [lambda: dist.DiracDelta([1.0]), dist.DiracDelta])

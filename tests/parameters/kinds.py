@@ -15,6 +15,7 @@ class Level(te.ConditionalEmission):
     """x = rho * previous + unit noise, in plain numbers."""
 
     rho, products, squares = 0.0, 0.0, 0.0
+    n_parameters = 1
 
     def log_probability(self, X, past):
         return torch.distributions.Normal(self.rho * past[:, 0], 1.0).log_prob(X).sum(dim=1)

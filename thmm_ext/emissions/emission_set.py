@@ -105,6 +105,14 @@ class Leaves(Composite):
             name = str(len(self.groups))
             self.groups[name] = kind([node for node, _ in uses.values()], own_names, parameters)
             self.routes[name] = np.array(columns), np.array(theirs)
+        # Beside a mass at 0, a density has no share of the exact zeros: comparing the two would depend on the units.
+        self.yielding: list[int] = []
+        if any(node.settings.get("mass_at_zero") for node in nodes):
+            continuous = [
+                not any(part.kind.DISCRETE for part in node.walk()) and "module" not in node.settings
+                for node in nodes
+            ]
+            self.yielding = np.flatnonzero(np.repeat(continuous, [node.size for node in nodes])).tolist()
 
     def holds_in_float32(self, largest: float) -> bool:
         return all(group.holds_in_float32(largest) for group in self.groups.values())
@@ -116,6 +124,8 @@ class Leaves(Composite):
         out = widened(np.zeros((len(frames), self.n_columns), dtype), dtype, stride)
         for name, (columns, theirs) in self.routes.items():
             out[:, columns] = self.groups[name].evaluate(frames, dtype, 0).take(theirs, axis=1)
+        if self.yielding:
+            out[np.ix_(_are_zero(frames.values), self.yielding)] = -np.inf
         return out
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> dict[str, Any]:
@@ -138,6 +148,8 @@ class Leaves(Composite):
         out = torch.zeros(len(window.values), self.n_columns, dtype=torch.float64)
         for name, (columns, theirs) in self.routes.items():
             out[:, columns] = self.groups[name].tracked(tensors, window)[:, theirs]
+        if self.yielding:
+            out[np.ix_(np.flatnonzero(_are_zero(window.values.numpy(force=True))), self.yielding)] = -np.inf
         return out
 
     def tails(self, frames: Frames, joint: bool) -> Float64Array:
@@ -152,6 +164,11 @@ class Leaves(Composite):
             own = self.groups[name].linear_forms(known)
             forms.update({column: own[k] for column, k in zip(columns, theirs, strict=True)})
         return [forms[column] for column in range(self.n_columns)]
+
+
+def _are_zero(values: FloatArray) -> np.ndarray:
+    """(frames,): whether a frame has values, and all are 0."""
+    return (values == 0).any(axis=1) & ~(np.abs(values) > 0).any(axis=1)
 
 
 class Mixtures(Group):

@@ -16,7 +16,6 @@ from thmm_ext.training.sources import InMemory
 HEATS = 11, 11, 15  # iterations, after each of which the slower half drops out
 RACE_WORK = 6e7  # the most for one race
 MOST_STARTS, FEWEST_STARTS = 64, 4
-MOST_RACES = 7
 FINALISTS = 2  # of those that still climb after the last heat
 FINAL = Stopping(150, gain=2e-3, accelerated=True)
 MOST_LEFT = 3.0  # nats: an estimate of the gain that is left is trusted no further
@@ -34,6 +33,7 @@ class Population(Generic[Record]):
 
     STEP_WORK = 2 * STEP_WORK  # of one member, with its share of the cost of starting it
     FRAME_SHARE = 1.0  # of what a frame costs a record alone
+    MOST_RACES = 3
     MULTIPLE = 1  # of which the number of members must be one
 
     def __init__(self, explorer: "Explorer[Record]", records: Sequence[Record]) -> None:
@@ -67,6 +67,7 @@ class Explorer(Generic[Record]):
     """Proposes starts on a sample of the data. This one starts the model anew, with other random numbers."""
 
     population: type[Population] = Population
+    prefers_first = False  # whether the usual start's maximum wins a tie, as where states were told apart
     worthwhile = True  # whether other starts may lead to other maxima
 
     def __init__(self, given: Record, sample: Batch, rng: np.random.Generator) -> None:
@@ -110,13 +111,15 @@ def search(explorer: Explorer[Record], first: Record) -> list[Maximum[Record]]:
     if count < FEWEST_STARTS or not explorer.worthwhile:
         return []
     race, idle = _Race[Record](), 0  # races since the last that found something better
-    for number in range(MOST_RACES):
+    if explorer.prefers_first:
+        race.finish(first, explorer)
+    for number in range(explorer.population.MOST_RACES):
         before = race.best
         with suppress(ValueError):  # members that run together break down together
             varied = explorer.variations(race.found[0].record, count) if number and idle % 2 == 0 else None
             race.run(varied or explorer.restarts(count))
-        idle = 0 if race.best > before + SAME else idle + 1
-        if not race.found or idle >= race.patience:
+        idle = 0 if number == 0 or race.best > before + SAME else idle + 1
+        if not (race.found and race.heats) or idle >= race.patience:
             break
     return race.found
 
@@ -157,16 +160,16 @@ class _Race(Generic[Record]):
             population = population.only(np.concatenate([distinct, repeats])[:kept])
         leader = max(arrived, key=lambda maximum: maximum.score, default=None)
         if leader is not None and leader.score > self.best + SAME:
-            self._finish(leader.record, population.explorer)
+            self.finish(leader.record, population.explorer)
         for member in climbing[:FINALISTS]:
             if promised[member] + HOPE > self.best:
-                self._finish(population.record(member), population.explorer)
+                self.finish(population.record(member), population.explorer)
 
-    def _finish(self, record: Record, explorer: Explorer[Record]) -> None:
+    def finish(self, record: Record, explorer: Explorer[Record]) -> None:
         with suppress(ValueError):
             record, history, _ = run_em(record, explorer.source, FINAL)
             score = history.objective[-1] - record.handicap(explorer.sample)
-            if all(abs(score - maximum.score) > SAME / 4 for maximum in self.found):
+            if all(abs(score - maximum.score) > SAME / 2 for maximum in self.found):
                 self.found = sorted([*self.found, Maximum(score, record)], key=lambda maximum: -maximum.score)
 
     def _ranked(self, promised: Float64Array, settled: np.ndarray) -> tuple[IndexArray, IndexArray]:

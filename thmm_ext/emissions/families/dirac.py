@@ -19,6 +19,7 @@ from thmm_ext.parameters.update import Update
 class DiracDeltas(InTorch):
     DISTRIBUTIONS = (DiracDelta,)
     PARAMETERS = {"alphas": None}
+    CONSTANTS = {"mass_at_zero": True}
     DISCRETE = True
     alphas: Float64Array
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.emissions.emission_set import Mixtures
+from thmm_ext.emissions.families.normal.regression import Regressions
 from thmm_ext.emissions.group import widened
 from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, IndexArray
 from thmm_ext.inference.hmm import recursions
@@ -35,8 +36,23 @@ class ChainExplorer(Explorer[Any]):
         self.worthwhile = sample.priors is None and (
             first.n_states > 1 or issubclass(first.root.parts[0].kind, Mixtures)
         )
-        if fits_side_by_side(first) and not self.in_turn:
+        emissions = (
+            slot for part in first.root.parts for node in part.walk() for slot in node.slots.values()
+        )
+        self.prefers_first = any(given.values[i] is not None and given.slots[i].domain for i in emissions)
+        if fits_side_by_side(first) and not self.in_turn and not self._goes_by_column():
             self.population = SideBySide
+
+    def _goes_by_column(self) -> bool:
+        """Whether the emissions work on one column at a time, so that running side by side gains nothing.
+        Gaussian regressions do so for frames that are partly missing, and after a wild value."""
+        regressions = [node for node in self.first.root.walk() if issubclass(node.kind, Regressions)]
+        lagged, missing = (
+            any(node.settings.get("order") for node in regressions),
+            np.isnan(self.sample.frames),
+        )
+        coupled = lagged or any(node.settings.get("covariance_type") == "full" for node in regressions)
+        return (coupled and (missing != missing[:, :1]).any()) or (lagged and not self.starter.tame.all())
 
     @cached_property
     def neutral(self) -> Any:

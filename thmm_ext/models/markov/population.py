@@ -37,7 +37,7 @@ class SideBySide(Population[Any]):
     axis. The families and their M-steps then serve as they are. Column state * members + member is one's state."""
 
     explorer: Any
-    STEP_WORK, FRAME_SHARE, MULTIPLE = 3e3, 0.3, lanes.LANES
+    STEP_WORK, FRAME_SHARE, MOST_RACES, MULTIPLE = 3e3, 0.3, 7, lanes.LANES
 
     def __init__(
         self, explorer: Any, one: Any, count: int, values: dict[int, Float64Array] | None = None
