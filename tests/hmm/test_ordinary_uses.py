@@ -147,7 +147,9 @@ def test_autoregressive_states_keep_their_noise_after_a_wild_value(wild, form):
     if form == "gaps":
         frames = np.concatenate([frames, np.random.default_rng(1).normal(size=frames.shape)], axis=2)
         frames[:, 1::10, 1] = np.nan
-    model = H.gaussian(3, order=1, random_state=0).fit(list(frames[:, None]) if form == "batches" else frames)
+    model = H.gaussian(3, order=1, random_state=0, n_init=1).fit(
+        list(frames[:, None]) if form == "batches" else frames
+    )
     assert np.diff(model.history.objective).min() > -0.02
     for k in np.argsort(-np.bincount(model.predict(frames).ravel()))[:2]:
         assert 0.85 < model.distributions[k].covs[0] < 1.15
@@ -237,6 +239,16 @@ def test_weights_and_priors_for_batches():
         assert H.gaussian(2, **options).fit(*arguments).score(X) == pytest.approx(expected, rel=1e-9)
 
 
+@pytest.mark.parametrize("scale", [1e-2, 1e2])
+@pytest.mark.parametrize("other", [dist.Exponential, dist.Normal])
+def test_exact_zeros_belong_to_a_dirac_delta_in_any_units(scale, other):
+    rng = np.random.default_rng(0)
+    rain = np.where(rng.random(200) < 0.3, 0, rng.exponential(scale, 200))
+    model = H([GeneralMixtureModel([dist.DiracDelta(), other()])], max_iter=5).fit(rain)
+    assert model.distributions[0].priors[0].item() == pytest.approx((rain == 0).mean())
+    assert model.requires_grad_().log_probability(rain).item() == pytest.approx(model.score(rain))
+
+
 @pytest.mark.parametrize("dirac", [lambda: dist.DiracDelta([1.0]), dist.DiracDelta])
 def test_a_mixture_of_exact_zeros_and_a_gamma(dirac):
     rng = np.random.default_rng(0)
@@ -295,3 +307,28 @@ def test_the_memory_guard_counts_every_table(monkeypatch):
     monkeypatch.setattr("thmm_ext.inference.chunks.total_memory", lambda: 1.5e9)
     with pytest.raises(MemoryError, match="3 tables of order 1 over 3000 symbols"):
         H.discrete(3, 3000).fit([[[0], [1], [2], [2999]]])
+
+
+def test_a_mixture_of_exact_zeros_and_a_lognormal():
+    rng = np.random.default_rng(0)
+    rain = np.where(rng.random((2, 100, 1)) < 0.3, 0, rng.lognormal(5, 0.5, (2, 100, 1)))
+    logs = np.log(rain[rain > 0])
+    wet, dry = len(logs), rain.size - len(logs)
+    expected = dry * np.log(dry / rain.size) + wet * np.log(wet / rain.size)
+    expected -= wet * (np.log(2 * np.pi * logs.var()) + 1) / 2 + logs.sum()
+    model = H([GeneralMixtureModel([dist.DiracDelta(), dist.LogNormal()])], max_iter=10).fit(rain)
+    assert model.log_probability(rain).sum().item() == pytest.approx(expected, abs=0.01)
+    tracked = torch.tensor(rain, requires_grad=True)
+    (score := model.log_probability(tracked).sum()).backward()
+    assert score.item() == pytest.approx(expected, abs=0.01)
+    assert tracked.grad.isfinite().all()
+
+
+def test_a_subclass_that_names_distributions_can_be_rebuilt_by_its_factory():
+    class Tagged(H):
+        def __init__(self, distributions=None, tag="x", **options):
+            super().__init__(distributions, **options)
+            self.tag = tag
+
+    model = Tagged.gaussian(2).set_params(tag="y", n_states=3)
+    assert (model.tag, len(model.distributions)) == ("y", 3)
