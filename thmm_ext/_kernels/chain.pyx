@@ -9,6 +9,9 @@ include "simd/elementary.pxi"
 include "simd/multiply.pxi"
 include "hmm/semiring.pxi"
 include "hmm/transitions.pxi"
+include "hmm/logits.pxi"
+include "hmm/varying.pxi"
+include "hmm/moves.pxi"
 include "hmm/forward.pxi"
 include "hmm/backward.pxi"
 include "hmm/trace.pxi"
@@ -32,6 +35,7 @@ ctypedef struct Job:
     bint finishes
     const double* weights
     double* log_alpha
+    index alpha_stride
     Smoother* smoother
     int64_t* paths
     const double* uniforms
@@ -81,10 +85,14 @@ cdef class Recursion:
 
     One long sequence can be run a piece at a time: `resume` is the `record` numbers that the piece before
     left in `leave`, and the pieces' scores add up.
+
+    With `moves`, the chain is one block whose matrices are not read, and offsets count the frames of their batch.
+    Its counts are those of starts, ends and entries, of each edge, and then the sums of the logits.
     """
 
     cdef Chain chain
     cdef Arena arena
+    cdef Moves moves
     cdef int mode
     cdef readonly bint floored
     cdef readonly object dtype
@@ -93,16 +101,18 @@ cdef class Recursion:
     def __init__(
         self, str mode, const int64_t[::1] sizes, const double[:, :] starts, const double[:, :] ends,
         const double[:, :] switch, const double[:, :, :] within, const double[:, :] entry,
-        bint shared, bint one_codebook,
+        bint shared, bint one_codebook, Moves moves=None,
     ):
         cdef Chain* chain = &self.chain
-        cdef index blocks = sizes.shape[0], width = padded(within.shape[1]), substates = blocks * width, j
-        self.arena = Arena()
-        self.floored, self.dtype = is_floored(sizes, ends, switch, within, entry, shared), DTYPE
+        cdef index blocks = sizes.shape[0], width = padded(starts.shape[1]), substates = blocks * width, j
+        self.arena, self.moves, self.dtype = Arena(), moves, DTYPE
+        self.floored = moves is None and is_floored(sizes, ends, switch, within, entry, shared)
         self.mode = MODES[mode] if mode else SCALED if self.floored else WIDE
         chain.form = PLAIN if blocks == 1 else SHARED if shared else PER_STATE
         chain.blocks, chain.width, chain.substates, chain.states = blocks, width, substates, padded(blocks)
         chain.plane = 2 * substates + (0 if blocks == 1 else substates if shared else 2 * chain.states)
+        if moves is not None:
+            chain.plane += padded(moves.graph.inner)
         chain.record = self.record = chain.plane * (2 if self.mode == WIDE else 1)
         chain.sizes = <index*>self.arena.take(3 * blocks * sizeof(index))
         chain.numbers, chain.columns = chain.sizes + blocks, chain.sizes + 2 * blocks
@@ -116,6 +126,9 @@ cdef class Recursion:
         chain.anywhere, chain.log_live = self.by_substate(self.mode, None), self.by_substate(BEST, None)
         chain.log_starts = self.by_substate(BEST, starts)
         chain.end_counts, chain.entry_counts, chain.edge_counts = substates, 2 * substates, 3 * substates
+        if moves is not None:
+            self.n_counts = 3 * substates + moves.n_edges + moves.n_sums
+            return
         self.n_counts = 3 * substates + (self.pack_edges(switch) * LANES if chain.form == SHARED else 0)
         self.pack_matrices(switch, within)
         if self.mode != SCALED:
@@ -193,7 +206,7 @@ cdef class Recursion:
         memset(&job, 0, sizeof(job))
         job.densities, job.stride, job.scores = &densities[0, 0], densities.shape[1], &scores[0]
         job.offsets, job.sequences, job.shortest = &offsets[0], n, shortest
-        job.together = max(1, min(together, n, <index>MOST_TOGETHER))
+        job.together = max(1, min(together, n, <index>MOST_TOGETHER)) if self.moves is None else 1
         if resume is not None:
             job.resume = &resume[0]
         job.finishes = True
@@ -203,11 +216,14 @@ cdef class Recursion:
         self, densities, offsets, scores, index together, index shortest,
         resume=None, real[::1] leave=None, double[:, ::1] log_alpha=None,
     ):
-        """Write each sequence's score. One shorter than `shortest` may end anywhere."""
+        """Write each sequence's score. One shorter than `shortest` may end anywhere.
+
+        With `moves`, a `log_alpha` of twice the width also gets the logs before each frame's density.
+        """
         cdef Job job = self.job(densities, offsets, scores, together, shortest, resume)
         job.finishes = leave is None
         if log_alpha is not None:
-            job.log_alpha = &log_alpha[0, 0]
+            job.log_alpha, job.alpha_stride = &log_alpha[0, 0], log_alpha.shape[1]
         if leave is not None:
             job.leave = &leave[0]
         self.run(&job, Arena())
@@ -262,7 +278,9 @@ cdef class Recursion:
         self.run(&job, Arena())
 
     cdef int run(self, Job* job, Arena arena) except -1:
-        cdef const Chain* chain = &self.chain
+        cdef Chain* chain = &self.chain
+        cdef Chain varying
+        cdef Graph graph
         cdef Group group
         cdef int64_t* order = <int64_t*>arena.take(2 * job.sequences * sizeof(int64_t), False)
         cdef index i, longest = 0, records = 0, side = max(chain.width, chain.states)
@@ -270,6 +288,13 @@ cdef class Recursion:
         cdef unsigned flags
         cdef Pending* pending
         cdef double* counts
+        if self.moves is not None:
+            if job.offsets[job.sequences] + LANES > self.moves.graph.logits.frames:
+                raise ValueError("the offsets go beyond the inputs")
+            self.moves.begin(self.mode, &graph, job.smoother != NULL, arena)
+            varying, chain = self.chain, &varying
+            varying.graph, varying.log_starts = &graph, arena.reals(chain.substates)
+            memcpy(varying.log_starts, self.chain.log_starts, chain.substates * sizeof(real))
         with nogil:
             for i in range(job.sequences):
                 order[2 * i], order[2 * i + 1] = job.offsets[i + 1] - job.offsets[i], i
@@ -291,9 +316,9 @@ cdef class Recursion:
             i = 0
             while i < job.sequences:
                 group.size = min(job.together, job.sequences - i)
-                self.run_group(job, &group, order + 2 * i)
+                self.run_group(chain, job, &group, order + 2 * i)
                 i += group.size
-            if job.smoother != NULL:
+            if job.smoother != NULL and chain.graph == NULL:
                 pending, counts = job.smoother.pending, job.smoother.counts
                 for i in range(chain.blocks):
                     count_pending(chain.within + i, chain.width, pending + i, group.scratch, counts)
@@ -303,16 +328,23 @@ cdef class Recursion:
             restore_denormals(flags)
         return 0
 
-    cdef void run_group(self, Job* job, Group* group, const int64_t* order) noexcept nogil:
-        cdef const Chain* chain = &self.chain
-        cdef index frames = job.offsets[job.sequences] - job.offsets[0], g, draw, row, substate
+    cdef void run_group(self, const Chain* chain, Job* job, Group* group, const int64_t* order) noexcept nogil:
+        cdef index frames = job.offsets[job.sequences] - job.offsets[0], g, draw, row, substate, sequence = -1
+        cdef bint varies = not SINGLE and chain.graph != NULL
         cdef const double* uniforms = NULL
         cdef Wide total
         for g in range(group.size):
             group.length[g] = order[2 * g]
             group.start[g] = job.offsets[order[2 * g + 1]] - job.offsets[0]
             group.ends[g] = chain.anywhere if group.length[g] < job.shortest else chain.ends
-        forward(self.mode, chain, group, job.densities, job.stride, job.log_alpha, self.n_substates)
+        if varies:
+            chain.graph.origin = job.offsets[order[1]]
+            if self.moves.own_starts and not group.resumed:
+                sequence = self.moves.sequence_at(chain.graph.origin)
+                memcpy(chain.log_starts, &self.moves.starts[sequence, 0], self.n_substates * sizeof(real))
+            forward_varying(self.mode, chain, group, job.densities, job.stride, job.log_alpha, job.alpha_stride)
+        else:
+            forward(self.mode, chain, group, job.densities, job.stride, job.log_alpha, self.n_substates)
         for g in range(group.size):
             if job.finishes:
                 total = final_total(self.mode, chain, group, g)
@@ -321,16 +353,24 @@ cdef class Recursion:
             if job.smoother != NULL:
                 job.smoother.weight[g] = 1 if job.weights == NULL else job.weights[order[2 * g + 1]]
             if job.paths != NULL and group.score[g] > -INFINITY:
-                if self.mode != BEST:
+                if self.mode != BEST and not varies:
                     tape_to_logs(self.mode, chain, group, g)
                 for draw in range(job.draws):
                     row = draw * frames + group.start[g]
                     if job.uniforms != NULL:
                         uniforms = job.uniforms + row
-                    substate = trace(self.mode, chain, group, g, job.links[draw], uniforms, job.paths + row)
+                    if varies:
+                        substate = trace_varying(self.mode, chain, group, job.links[draw], uniforms, job.paths + row)
+                    else:
+                        substate = trace(self.mode, chain, group, g, job.links[draw], uniforms, job.paths + row)
                     if group.resumed:
                         job.links[draw] = substate
-        if job.smoother != NULL:
+        if job.smoother != NULL and varies:
+            backward_varying(self.mode, chain, group, job.smoother)
+            if sequence >= 0:
+                row = group.start[0] * job.smoother.stride
+                memcpy(&self.moves.firsts[sequence, 0], job.smoother.occupancy + row, self.n_substates * sizeof(real))
+        elif job.smoother != NULL:
             backward(self.mode, chain, group, job.smoother)
 
     def unpack(self, double[::1] counts, index largest):

@@ -111,3 +111,48 @@ cdef index trace(
     if chain.width > LANES:
         return trace_as(BEST, 1, chain.width, &local, group, g, substate, NULL, path)
     return trace_as(BEST, 1, LANES, &local, group, g, substate, NULL, path)
+
+
+cdef inline index last_substate(int mode, const Chain* chain, const Group* group, double* uniform) noexcept nogil:
+    cdef const real* alpha = record_at(chain, group, group.length[0] - 1, 0)
+    cdef Wide total = final_total(mode, chain, group, 0), part
+    cdef index chosen = 0, c
+    cdef double chance
+    for c in range(chain.sizes[0]):
+        part = times(mode, get_one(mode, alpha + c, chain.plane), get_one(mode, group.ends[0] + c, chain.substates))
+        chance = lane(part.m, 0) == lane(total.m, 0) if mode == BEST else lane(share(mode, part, total), 0)
+        if chance > 0:
+            chosen = c
+            if is_drawn(chance, uniform):
+                break
+    return chosen
+
+
+cdef inline index trace_varying_as(
+    int mode, const Chain* chain, const Group* group, index substate, const double* uniforms, int64_t* path
+) noexcept nogil:
+    cdef index length = group.length[0], t
+    cdef double uniform = 0 if mode == BEST else uniforms[length - 1]
+    if substate < 0:
+        substate = last_substate(mode, chain, group, &uniform)
+    for t in range(length - 1, -1, -1):
+        path[t] = substate
+        if t > 0 or group.resumed:
+            load_frame(mode, chain.graph, t, length)
+            substate = predecessor(
+                mode, chain.graph, t, record_at(chain, group, t - 1, 0), record_at(chain, group, t, 0),
+                chain.width, chain.plane, substate, uniform if mode == BEST or t == length - 1 else uniforms[t],
+            )
+    return substate
+
+
+cdef index trace_varying(
+    int mode, const Chain* chain, const Group* group, index substate, const double* uniforms, int64_t* path
+) noexcept nogil:
+    """Where transitions vary, a piece takes the step back from its own first frame, whose inputs govern it.
+
+    So `substate`, unless it is -1, lies on the last frame, and the one returned on the frame before the first.
+    """
+    if mode == BEST:
+        return trace_varying_as(BEST, chain, group, substate, NULL, path)
+    return trace_varying_as(WIDE, chain, group, substate, uniforms, path)
