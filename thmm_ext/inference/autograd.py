@@ -113,7 +113,7 @@ def chain_scores(
     `tables` are the log probabilities that `chain` was made from, and `count` turns the chain's expected
     counts into those of each table.
     """
-    densities, offsets = Given(log_densities.numpy(force=True).astype(np.float64)), batch.offsets
+    densities, offsets = Given(log_densities.numpy(force=True).astype(np.float64), batch), batch.offsets
 
     def derivatives(weights: Float64Array, needed: Any) -> list[Float64Array]:
         _, occupancy, counts = recursions.smooth(chain, densities, offsets, weights)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from thmm_ext.inference.batch import FloatArray, IndexArray
+from thmm_ext.inference.batch import Batch, FloatArray, IndexArray
 
 CACHE_BYTES = 1 << 19  # a chunk's densities, unless its sequences need more
 WORKING_BYTES = 1 << 25  # a thread's densities and forward variables; a longer sequence goes in pieces
@@ -22,6 +22,7 @@ class Densities:
     dtype: np.dtype
     n_columns: int  # how many numbers a frame needs on the way, which sizes the chunks
     thread_safe = True
+    batch: Any = None  # the `Batch` of these frames, where transitions need its inputs
 
     def evaluate(self, start: int, stop: int, stride: int, keep: bool = False) -> tuple[FloatArray, Any]:
         """Rows of at least `stride` numbers that the caller may overwrite; if `keep`, what `accumulate` needs."""
@@ -35,8 +36,8 @@ class Densities:
 class Given(Densities):
     """Densities that are already computed: (frames, columns)."""
 
-    def __init__(self, values: FloatArray) -> None:
-        self.values, self.dtype, self.n_columns = values, values.dtype, values.shape[1]
+    def __init__(self, values: FloatArray, batch: Batch | None = None) -> None:
+        self.values, self.dtype, self.n_columns, self.batch = values, values.dtype, values.shape[1], batch
 
     def evaluate(self, start: int, stop: int, stride: int, keep: bool = False) -> tuple[FloatArray, Any]:
         rows = aligned(stop - start, stride, self.dtype)

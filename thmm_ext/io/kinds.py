@@ -40,9 +40,10 @@ _MODEL = (
 )
 _MARKOV = (
     f"{_MODEL} smoothing min_variance estimator fuzziness init typical_variance distributions "
-    "stationary=_stationary"
+    "stationary=_stationary transition_inputs"
 )
 _EMISSION = f"{_DISTRIBUTION} order has_parameters initial prior_frames chosen_inputs"
+_LOGIT = "transition_slopes input_means transition_intercepts"
 _SYMBOLS = f"{_EMISSION} n_symbols smoothing summaries=_summaries"
 _FRAME = f"{_DISTRIBUTION} summaries=_summaries"
 _SPECTRAL = ".classify.auto.spectral"
@@ -59,13 +60,13 @@ KINDS = {
     "temporal-hmm": Kind(
         ".models.hmm.model:TemporalHMM",
         f"{_MARKOV} topology shared normalized sample_length return_sample_paths max_duration",
-        parameters="edges starts ends durations longer",
+        parameters=f"edges starts ends durations longer {_LOGIT}",
         caches="_cache",
     ),
     "temporal-gmm": Kind(
         ".models.gmm:TemporalGMM",
         f"{_MARKOV} temporal scoring",
-        parameters="edges starts priors",
+        parameters=f"edges starts priors {_LOGIT}",
         caches="_cache",
     ),
     "ldm": Kind(
@@ -126,6 +127,7 @@ KINDS = {
     ),
     "extent": Kind(".emissions.families.uniform:Extent", "mins maxs"),
     "count-histogram": Kind(".emissions.families.negative_binomial:Histogram", "keys weights"),
+    "logit-sums": Kind(".inference.hmm.logit:LogitSums", "centre lows highs gradient curvature weight"),
     "unsummarized": Kind(".emissions.adapter:Unsummarized", "parts counts"),
     # Sequence classifiers
     "sequence-classifier": Kind(

@@ -14,9 +14,12 @@ from thmm_ext.emissions.families.normal.stack import NormalStack
 from thmm_ext.emissions.group import read_emission
 from thmm_ext.inference import arguments, autograd
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
+from thmm_ext.inference.columns import input_choice
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.inference.statistics import Statistics, total
 from thmm_ext.models.markov import estimators
+from thmm_ext.models.markov.covariates import slots as logits
+from thmm_ext.models.markov.covariates.transitions import VaryingTransitions
 from thmm_ext.models.markov.model import MarkovModel
 from thmm_ext.models.markov.network import Network
 from thmm_ext.models.markov.parameters import MarkovParameters
@@ -72,7 +75,7 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
         "temporal": arguments.anything,
         "scoring": arguments.one_of("likelihood", "chain"),
     }
-    GIVEN = {"edges": np.exp, "starts": np.exp, "priors": np.array}
+    GIVEN = MarkovModel.GIVEN | {"edges": np.exp, "starts": np.exp, "priors": np.array}
     PART = "component"
 
     def __init__(
@@ -97,6 +100,7 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
             starts=None if starts is None else as_parameter(as_logs("starts", starts, (self.k,))),
             priors=None if priors is None else as_parameter(np.exp(as_logs("priors", priors, (self.k,)))),
         )
+        self._check_transition_inputs()
         self._show_defaults()
 
     @classmethod
@@ -169,6 +173,14 @@ class TemporalMixtures(Mixtures):
             for name, domain in domains.items()
         }
         settings = {"temporal": temporal, "stationary": module._is_stationary(reader)}
+        if choice := input_choice(logits.INPUTS, reader.get(module, logits.INPUTS)):
+            if not temporal or trains_priors or reader.get(module, "scoring") == "chain":
+                raise ValueError(
+                    'transition_inputs cannot go with temporal=False, scoring="chain" or '
+                    'estimator="posterior-product", which rest on the plain mixture.'
+                )
+            slots |= logits.read(module, reader, scope, choice, reader.values[slots["edges"]])
+            settings[logits.INPUTS] = choice
         reader.settled.append((module, node := Node(cls, scope, slots, settings, parts)))
         return node
 
@@ -191,9 +203,9 @@ class MixtureParameters(MarkovParameters):
                 Transitions(), emission_set([self.root], ["the mixture"], self), np.zeros(1, np.int64), self
             )
         emissions = emission_set(self.root.parts, [f"component {k}" for k in range(self.n_states)], self)
-        return Network(
-            ComponentTransitions(self.root, variant != "mixture"), emissions, np.arange(self.n_states), self
-        )
+        own = ComponentTransitions(self.root, variant != "mixture")
+        chosen = VaryingTransitions(own, {0: self.root}) if own.varies else own
+        return Network(chosen, emissions, np.arange(self.n_states), self)
 
     def _variant(self, labelled: bool, estimator: str | None = None) -> str:
         if estimator == "posterior-product":

@@ -70,6 +70,31 @@ UNIT = Interval(0, 1, logit, expit, _logistic_slope)
 
 
 @dataclass(frozen=True)
+class Masked:
+    """Real numbers, of which only those that a mask picks, once it is broadcast, are parameters."""
+
+    shape: tuple[int, ...]
+    picked: bytes
+
+    @classmethod
+    def of(cls, mask: np.ndarray) -> "Masked":
+        return cls(mask.shape, mask.tobytes())
+
+    def mask(self, value: Float64Array) -> np.ndarray:
+        return np.broadcast_to(np.frombuffer(self.picked, bool).reshape(self.shape), value.shape)
+
+    def chart(self, value: Float64Array) -> Chart:
+        mask = self.mask(value)
+
+        def bound(free: Float64Array) -> Float64Array:
+            new = value.copy()
+            new[mask] = free
+            return new
+
+        return Chart(np.flatnonzero(mask), lambda at: at[mask], bound, lambda _, gradient: gradient[mask])
+
+
+@dataclass(frozen=True)
 class Covariance:
     """Matrices (..., d, d), by their Cholesky factors with the log of the diagonal."""
 

@@ -64,6 +64,9 @@ class Rows:
 
 
 class Update:
+    daring = 1.0  # above 1, a step that is cut to be sure of a gain may go further
+    cut_short = False  # whether such a step was cut by much
+
     def __init__(
         self, old: Parameters, modules: Any = None, *, starting: bool = False, smoothed: bool = True
     ):

@@ -18,7 +18,7 @@ PARTS = {
     "observation_offsets transition_offsets initial_state_mean",
     "variances": "covs observation_covariance transition_covariance initial_state_covariance",
     "weights": "priors",
-    "chain": "edges starts ends durations transition_matrices observation_matrices",
+    "chain": "edges starts ends durations transition_slopes transition_matrices observation_matrices",
 }
 
 

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -28,6 +28,7 @@ from thmm_ext.training.quasi_newton import Ascent, Chart
 from thmm_ext.training.sources import SAMPLE_FRAMES, Source, unweighted
 
 REMEMBERED = 4  # ratios of gains, of which the slowest counts
+DARING = 4.0  # of the first bolder step, and its growth after each that gains
 
 
 class Trainable(Parameters):
@@ -63,6 +64,10 @@ class Trainable(Parameters):
     def maximize_strictly(self, statistics: Statistics) -> Self:
         """One M-step in which no floor yields to an old value below it."""
         return self.maximize(statistics)[0]
+
+    def bolder(self, daring: float) -> Self | None:
+        """If the M-step that gave this record was cut short to be sure of a gain, one that goes further."""
+        return None
 
     @property
     def climbs(self) -> bool:
@@ -242,7 +247,7 @@ class _Run(Generic[Record]):
     def __init__(self, source: Source, stopping: Stopping, verbose: bool) -> None:
         self.source, self.stopping, self.verbose = source, stopping, verbose
         self.history, self.passes = History(), 0
-        self.extrapolation = Extrapolation[Record]()
+        self.extrapolation, self.daring = Extrapolation[Record](), DARING
         self.ratios: deque[float] = deque(maxlen=REMEMBERED if stopping.accelerated else 1)
         self._began = self._last_time = time.perf_counter()
         self._bar: Step | None = None
@@ -265,7 +270,8 @@ class _Run(Generic[Record]):
                 converged = stopping.tol is not None and self._last_gain() < stopping.tol * history.frames
             if ahead is None and (converged or self.passes >= stopping.max_iter):
                 break
-            step = ahead or self._step(step.new)
+            step = ahead or self._bolder_step(step) or self._step(step.new)
+            path[-1] = step.old
         if stopping.gain is None and len(path) == 4 and parameters.climbs:
             self._estimate_gain()
         history.stop_reason = "converged" if converged else "max_iter"
@@ -274,6 +280,22 @@ class _Run(Generic[Record]):
     def _last_gain(self) -> float:
         objective = self.history.objective
         return abs(objective[-1] - objective[-2]) if len(objective) > 1 else np.inf
+
+    def _bolder_step(self, step: _Step[Record]) -> _Step[Record] | None:
+        """A step from a bolder record than `step.new`, if there is one and it gains."""
+        exact = self.stopping.tol is None and self.stopping.gain is None  # just so many plain steps
+        if (
+            exact
+            or self.passes + 2 > self.stopping.max_iter
+            or (bold := step.new.bolder(self.daring)) is None
+        ):
+            return None
+        with suppress(ValueError):
+            if (found := self._step(bold)).objective > step.objective:
+                self.daring = min(self.daring * DARING, 1e12)
+                return found
+        self.daring = max(self.daring / DARING**2, 2.0)
+        return None
 
     def _estimate_gain(self) -> None:
         """An extrapolation stirs up quick modes, behind which the slowest hides for a while."""

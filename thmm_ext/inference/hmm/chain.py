@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from thmm_ext.inference.batch import FLOAT64, Float64Array, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, IndexArray
 from thmm_ext.inference.dispatch import kernel
 from thmm_ext.inference.statistics import Statistics
 
@@ -24,6 +24,7 @@ class Chain:
     it moves by `within[j]` in both cases.
     """
 
+    varies: ClassVar[bool] = False  # whether the transitions depend on each frame's inputs
     sizes: IndexArray  # (N,)
     starts: Float64Array  # (N, K)
     ends: Float64Array  # (N, K); zeros let a sequence stop anywhere
@@ -59,6 +60,14 @@ class Chain:
         """How many densities a frame has."""
         return int(self.sizes[0]) if self.one_codebook else self.n_substates
 
+    def over(self, batch: Batch | None) -> "Chain":
+        """The chain as it runs over this batch, which matters only if it `varies`."""
+        return self
+
+    def at_frame(self, batch: Batch, frame: int) -> "Chain":
+        """The constant chain that has the moves into one frame of a batch."""
+        return self
+
     def is_floored(self, dtype: np.dtype) -> bool:
         """Whether no transition is so rare that rescaling each frame in this precision could lose a path."""
         return self.recursion(dtype, "best").floored
@@ -75,6 +84,10 @@ class Chain:
         return kernel("chain", dtype, self.starts.shape[1]).Recursion(
             mode, *tables, self.shared, self.one_codebook
         )
+
+    def unpack(self, recursion: Any, counts: Float64Array) -> Statistics:
+        """The counts that a recursion added up, shaped and named as the tables."""
+        return Statistics(zip(COUNTS, recursion.unpack(counts, self.starts.shape[1]), strict=False))
 
     def log_end(self, log_filtered: Float64Array, checkpoint: Float64Array, length: int) -> float:
         """What stopping here adds to the score of a forward pass, given the logs of its last frame."""

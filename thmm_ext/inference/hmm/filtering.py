@@ -22,6 +22,7 @@ def run(
     They are given the frames up to each or, if `predicted`, those before it. Returns -inf for each sequence that
     has a frame of probability 0, whose chunk is then left out, and 0 for the others.
     """
+    chain = chain.over(densities.batch)
     recursion, scores = chain.recursion(FLOAT64), np.zeros(len(offsets) - 1)
     first = chain.starts[chain.live]
 
@@ -40,7 +41,9 @@ def run(
             if not (alive := logs.max(axis=1) > -np.inf).all():
                 scores[np.searchsorted(offsets, start + alive.argmin(), side="right") - 1] = -np.inf
                 return
-            if following is not None:
+            if following is not None and chain.varies:
+                logs = following
+            elif following is not None:
                 logs[1:], logs[own[:-1] - start] = following[:-1], carried
                 carried = following[-1]
             out(start, stop, logs)

@@ -3,7 +3,8 @@
 Each function runs a chunk's densities and its recursion together while both are in the cache. A sequence
 too long for a chunk is run forward in pieces, keeping a checkpoint between them; whatever looks back then
 runs the pieces again, last to first. An impossible sequence scores -inf, and its other results mean nothing.
-The chain supplies the kernel, so these functions also serve one with explicit durations.
+The chain supplies the kernel, so these functions also serve one with explicit durations, and one
+whose transitions vary with the inputs of `densities.batch`.
 """
 
 import math
@@ -23,7 +24,7 @@ from thmm_ext.inference.chunks import (
     plan,
     require_memory,
 )
-from thmm_ext.inference.hmm.chain import COUNTS, Chain
+from thmm_ext.inference.hmm.chain import Chain
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.threads import parallel_map, stop_if_interrupted
 
@@ -61,8 +62,8 @@ class _Pass:
     def __init__(
         self, chain: Chain, densities: Densities, offsets: IndexArray, mode: str | None = None
     ) -> None:
-        self.chain, self.densities, self.offsets = chain, densities, offsets
-        self.recursion = chain.recursion(densities.dtype, mode)
+        self.chain, self.densities, self.offsets = chain.over(densities.batch), densities, offsets
+        self.recursion = self.chain.recursion(densities.dtype, mode)
         self.scores = np.empty(len(offsets) - 1)
 
     def plan(self, looks_back: bool) -> list[Chunk]:
@@ -141,8 +142,7 @@ class _Pass:
         chunks = self.plan(looks_back=True)
         done = [task(chunks)] if len(chunks) == 1 else self.map(task, _tasks(chunks, recursion.n_counts))
         counts = reduce(np.add, [counts for counts, _ in done])
-        unpacked = Statistics(zip(COUNTS, recursion.unpack(counts, self.chain.starts.shape[1]), strict=False))
-        return unpacked, [sums for _, sums in done if sums is not None]
+        return self.chain.unpack(recursion, counts), [sums for _, sums in done if sums is not None]
 
 
 def _tasks(chunks: list[Any], n_sums: int) -> list[list[Any]]:
@@ -226,7 +226,7 @@ def sample_onward(
     chain: Chain, densities: Densities, frames: int, steps: int, draws: int, rng: np.random.Generator
 ) -> IndexArray:
     """(draws, steps): paths that follow the first `frames` of one sequence, and need not end there."""
-    recursion, resume, score = chain.recursion(FLOAT64, "wide"), None, np.empty(1)
+    recursion, resume, score = chain.over(densities.batch).recursion(FLOAT64, "wide"), None, np.empty(1)
     for start in range(0, frames, size := max(CACHE_BYTES // (8 * recursion.stride), 16)):
         stop, leave = min(start + size, frames), np.empty(recursion.record)
         rows = densities.evaluate(start, stop, recursion.stride)[0]
@@ -234,7 +234,7 @@ def sample_onward(
         resume = leave
     require_memory(16 * draws * steps, "The sampled paths")
     paths, links = np.zeros((draws, steps), np.int64), np.full(draws, -1, np.int64)
-    arguments = np.array([0, steps], np.int64), score, 1, steps + 1
+    arguments = np.array([frames, frames + steps], np.int64), score, 1, steps + 1
     recursion.trace(
         np.zeros((steps, recursion.stride)), *arguments, paths, links, rng.random(paths.shape), resume
     )
@@ -268,7 +268,9 @@ class Filter(NamedTuple):
 
     def advance(self, densities: Densities, frames: int) -> tuple[Float64Array, "Filter"]:
         """The log alphas of these frames, and the filter that has seen them."""
-        recursion, gained = self.chain.recursion(FLOAT64), np.empty(1)
+        # Checkpoints need one arithmetic throughout, and inputs to come may make a move as rare as they like.
+        mode, gained = "wide" if self.chain.varies else None, np.empty(1)
+        recursion = self.chain.over(densities.batch).recursion(FLOAT64, mode)
         out, checkpoint = np.empty((frames, self.chain.n_substates)), np.empty(recursion.record)
         rows = densities.evaluate(0, frames, recursion.stride)[0]
         recursion.forward(

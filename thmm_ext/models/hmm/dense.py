@@ -34,13 +34,15 @@ def backward(network: Network, batch: Batch, given: Float64Array | None) -> PerF
 
 
 def forward_backward(network: Any, batch: Batch, given: Float64Array | None) -> tuple[Any, ...]:
-    n = len(network.firsts)
+    n, varies = len(network.firsts), network.chain.varies
     require_memory(8 * len(batch) * n**2, "The transitions of every sequence")
     scores, transitions = np.empty(len(batch)), np.empty((len(batch), n, n))
     rows = network.densities(batch, FLOAT64, given).evaluate(0, len(batch.frames), 0)[0]
     posteriors = np.empty((len(rows), n))
     for i, (start, stop) in enumerate(pairwise(batch.offsets)):
-        own = Given(rows[start:stop, : network.chain.n_columns])
+        own = Given(
+            rows[start:stop, : network.chain.n_columns], batch.take(np.array([i])) if varies else None
+        )
         scores[i : i + 1], occupancy, counts = recursions.smooth(
             network.chain, own, np.array([0, stop - start])
         )

@@ -46,6 +46,7 @@ class FixedTransitions(Transitions):
             self.edges, self.ends is None, trace, None, True
         )
         self.stationary = root.settings["stationary"]
+        self.varies = "transition_slopes" in root.slots  # then `edges` is trained with those
         if self.stationary:
             self.edge_rows = StationaryRows(self.edges, True, trace)
 
@@ -96,6 +97,8 @@ class FixedTransitions(Transitions):
     def count(self, *counts: Float64Array, update: Update) -> None:
         """Hand in the counts of `starts`, `edges` and `ends`."""
         (starts, edges, ends), slots = counts, update.old.slots
+        if self.varies:
+            return None if self.stationary else update.count(self.start_rows, starts)
         if self.stationary:
             return update.count(self.edge_rows, np.concatenate([edges, starts[None]]))
         if self.ends is not None and max(slots[self.ends].inertia, slots[self.edges].inertia) < 1:

@@ -57,7 +57,7 @@ class TemporalHMM(MarkovModel, DenseHMM):
         "max_duration": arguments.optional(arguments.count),
         **dict.fromkeys(["shared", "normalized", "sample_length", "return_sample_paths"], arguments.anything),
     }
-    GIVEN = dict.fromkeys(["edges", "starts", "ends", "durations"], np.exp)
+    GIVEN = MarkovModel.GIVEN | dict.fromkeys(["edges", "starts", "ends", "durations"], np.exp)
     start, end = "start", "end"  # what `add_edge` takes for the two ends of a sequence
 
     def __init__(
@@ -82,7 +82,7 @@ class TemporalHMM(MarkovModel, DenseHMM):
         self._modules["distributions"] = None
         if distributions is not None:
             self._set_distributions(distributions)
-        self._parameters.update(dict.fromkeys([*self.GIVEN, "longer"]))
+        self._parameters.update(dict.fromkeys(["edges", "starts", "ends", "durations", "longer"]))
         n, given = self.k, {"starts": self._take_starts(starts), "ends": ends, "edges": edges}
         tables = {
             name: as_probabilities(name, table, (n, n) if name == "edges" else (n,))
@@ -97,6 +97,7 @@ class TemporalHMM(MarkovModel, DenseHMM):
                 {k: as_parameter(v) for k, v in as_durations(durations, max_duration).items()}
             )
             self._set(max_duration=len(durations[0]))
+        self._check_transition_inputs()
         self._show_defaults()
         for name in tables.keys() - {"ends"} if normalized else ():
             check_sums(

@@ -11,10 +11,13 @@ from thmm_ext.emissions.families.normal.stack import NormalStack
 from thmm_ext.emissions.group import Group, read_emission
 from thmm_ext.inference.batch import Batch, IndexArray
 from thmm_ext.inference.hmm.chain import Chain
+from thmm_ext.inference.hmm.varying import SWITCH
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.models.hmm import durations, fixed
 from thmm_ext.models.hmm.coupled import CoupledTransitions
 from thmm_ext.models.markov import estimators
+from thmm_ext.models.markov.covariates import slots as logits
+from thmm_ext.models.markov.covariates.transitions import VaryingTransitions
 from thmm_ext.models.markov.network import Network
 from thmm_ext.models.markov.parameters import MarkovParameters
 from thmm_ext.models.markov.starting import best_start, guesses
@@ -54,7 +57,10 @@ class HMMParameters(MarkovParameters):
             slots["durations"] = slot(
                 "durations", Simplex(logs=True, fixed_rows=final), slots["longer"], held
             )
+        slots |= logits.read(model, reader, scope, settings[logits.INPUTS], reader.values[slots["edges"]])
         root = Node(cls, scope, slots, settings, parts)
+        if root.has(logits.INPUTS):
+            _require_supported(root, reader.values[ends] is not None)
         return reader.finish(cls, root, getattr(model, "d", None), reader.get(model, "columns"))
 
     def with_chain(self) -> Self:
@@ -79,7 +85,7 @@ class HMMParameters(MarkovParameters):
         return new.filled({root.slots[name]: logs for name, logs in tables.items()})
 
     def implied(self) -> dict[int, Any]:
-        if not self.root.settings["stationary"]:
+        if not self.root.settings["stationary"] or logits.SLOPES in self.root.slots:
             return super().implied()
         return super().implied() | {self.root.slots["starts"]: self.network("given").chain.starts.ravel()}
 
@@ -112,7 +118,10 @@ class HMMParameters(MarkovParameters):
                 parts.append((node,))
                 names += [f"state {j + k}" for k in range(node.size)]
         shared = bool(self.root.settings["shared"]) and any(own.memory for own in inner)
-        one_codebook = shared and variant == "states" and len({tuple(map(id, own)) for own in parts}) == 1
+        varying = {SWITCH: self.root} if logits.SLOPES in self.root.slots else {}
+        varying |= {own.block: own.node for own in inner if own.varies}
+        one_codebook = shared and variant == "states" and not varying
+        one_codebook = one_codebook and len({tuple(map(id, own)) for own in parts}) == 1
         nodes = [node for own in parts[: 1 if one_codebook else None] for node in own]
         names = names[: sum(node.size for node in nodes)]
         emissions = (
@@ -120,10 +129,12 @@ class HMMParameters(MarkovParameters):
         )
         outer = fixed.FixedTransitions(self, n)
         if not inner and "durations" not in self.root.slots:
-            return Network(outer, emissions, np.arange(n), self)
+            plain = VaryingTransitions(outer, {0: self.root}) if varying else outer
+            return Network(plain, emissions, np.arange(n), self)
         coupled = CoupledTransitions(outer, inner, shared, one_codebook)
         chosen = durations.DurationTransitions(coupled, self) if "durations" in self.root.slots else coupled
-        return Network(chosen, emissions, np.repeat(np.arange(n), coupled.sizes), self)
+        whole = VaryingTransitions(chosen, varying) if varying else chosen
+        return Network(whole, emissions, np.repeat(np.arange(n), coupled.sizes), self)
 
     def _variant(self, labelled: bool, estimator: str | None = None) -> str:
         return "labelled" if labelled and self.root.settings["shared"] else "states"
@@ -164,9 +175,27 @@ class HMMParameters(MarkovParameters):
             "estimator": "baum-welch",
             "normalized": True,
             "stationary": False,
+            logits.INPUTS: None,
         }
         scope = Scope(typical_variance=self.root.scope.typical_variance)
         proxy = self.read(holder, Reader(), scope, self.root.settings | settings)
         proxy = Starter(sample, np.random.default_rng(0)).start(proxy, proxy.root.parts, labels).completed()
         proxy = run_em(proxy, InMemory(sample), Stopping(ALIGNING_ITERATIONS)).parameters
         return estimators.best_paths(proxy.network(), sample).substates
+
+
+def _require_supported(root: Node, has_ends: bool) -> None:
+    """Raise an error for what cannot go with transitions that depend on inputs."""
+    own = logits.SLOPES in root.slots
+    obstacles = {
+        "explicit durations": "durations" in root.slots,
+        'topology="left-right", which has ends. Give edges and starts with zeros instead': own
+        and root.settings["topology"] == "left-right",
+        "ends": own and has_ends,
+        "normalized=False": own and not root.settings["normalized"],
+        'starts="stationary" in a TemporalGMM that is a state': any(
+            logits.SLOPES in part.slots and part.settings["stationary"] for part in root.parts
+        ),
+    }
+    for obstacle in (name for name, found in obstacles.items() if found):
+        raise ValueError(f"transition_inputs cannot go with {obstacle}.")

@@ -68,7 +68,7 @@ def expect(
 def _along_best_paths(
     network: Network, densities: BatchDensities, weights: Float64Array | None
 ) -> recursions.Expectation:
-    batch, chain = densities.batch, network.chain
+    batch, chain = densities.batch, network.chain.over(densities.batch)
     scores, substates = best_paths(network, batch, densities.given)
     columns = chain.split(substates)[1] if chain.one_codebook else substates
     each = np.ones(len(substates)) if weights is None else np.repeat(weights, batch.lengths)

@@ -16,7 +16,7 @@ from thmm_ext.parameters.record import Node
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.search import Explorer, Population
 
-ALPHABETS = ("n_symbols", "n_keys")
+OF_THE_DATA = ("n_symbols", "n_keys", "input_means")
 STAY = 0.9  # of a guess that starts from long stays
 BLUR = 0.2  # the share of a frame's weight that goes to all states alike, for symbols
 
@@ -24,9 +24,11 @@ BLUR = 0.2  # the share of a frame's weight that goes to all states alike, for s
 class ChainExplorer(Explorer[Any]):
     """Its starts come from guesses of each frame's state. Values that the user gave begin every one."""
 
+    SIDE_BY_SIDE = SideBySide
+
     def __init__(self, first: Any, given: Any, sample: Batch, rng: np.random.Generator) -> None:
         # What `first` learned of the data as a whole stays: the alphabets, and the record's own fields.
-        blank = {i: value for i, value in enumerate(given.values) if first.slots[i].name not in ALPHABETS}
+        blank = {i: value for i, value in enumerate(given.values) if first.slots[i].name not in OF_THE_DATA}
         super().__init__(first.replace(blank, modules=given.modules, root=first.root), sample, rng)
         self.first, self.starter = first, Starter(sample, rng, first.largest, first.root.parts)
         self.frames = self.starter.frames  # which keep what the emissions derive from them
@@ -41,7 +43,7 @@ class ChainExplorer(Explorer[Any]):
         )
         self.prefers_first = any(given.values[i] is not None and given.slots[i].domain for i in emissions)
         if fits_side_by_side(first) and not self.in_turn and not self._goes_by_column():
-            self.population = SideBySide
+            self.population = self.SIDE_BY_SIDE
 
     def _goes_by_column(self) -> bool:
         """Whether the emissions work on one column at a time, so that running side by side gains nothing.
@@ -95,7 +97,7 @@ class ChainExplorer(Explorer[Any]):
         )
 
     def _population(self, guesses: Guesses) -> Population[Any]:
-        if self.population is not SideBySide:
+        if self.population is not self.SIDE_BY_SIDE:
             # Members share their priors, or their objectives could not be compared.
             priors = {slot: self.neutral.values[slot] for slot in prior_slots(self.given)}
             return Population(self, [self._from_labels(labels).replace(priors) for labels in guesses.labels])
@@ -108,7 +110,7 @@ class ChainExplorer(Explorer[Any]):
         totals = moves.sum(axis=2, keepdims=True)
         moves = 0.9 * moves + 0.1 * totals / n
         moves[guesses.sticky] = (totals * (STAY * np.eye(n) + (1 - STAY) / n))[guesses.sticky]
-        population = SideBySide(self, self.neutral, count)
+        population = self.SIDE_BY_SIDE(self, self.neutral, count)
         held = [slot for slot in population.sizes if self.given.values[slot] is not None]
         population.maximize(self.frames, widened(weights, FLOAT64), np.ones((count, n)), moves, held)
         return population

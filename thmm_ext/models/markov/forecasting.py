@@ -1,5 +1,6 @@
 """The means and covariances of a chain model's forecast."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from thmm_ext.emissions.emission_set import draw_each
 from thmm_ext.emissions.families.von_mises import on_forecast_turns
 from thmm_ext.emissions.group import Linear
 from thmm_ext.inference.batch import Batch, Float64Array
-from thmm_ext.inference.hmm.chain import Chain
+from thmm_ext.inference.hsmm.chain import SemiMarkovChain
 from thmm_ext.models.forecast import Forecast
 from thmm_ext.models.markov.future import Future, complete_frames
 from thmm_ext.models.markov.parameters import MarkovParameters
@@ -38,18 +39,18 @@ def forecast(
         means, covariances = _mixed(future.ahead, *_still_moments(future, d, draws, rng))
     else:
         forms = [future.forms(known) for known in range(order + 1)]
-        exact = type(future.network.chain) is Chain and not any(None in columns for columns in forms)
-        moves = future.moves() if exact else None
+        timed = isinstance(future.network.chain, SemiMarkovChain)
+        exact = not timed and not any(None in columns for columns in forms)
         means, covariances = np.empty((n, steps, d)), np.empty((n, steps, d, d))
         for i in range(n):
-            if moves is None:
+            if not exact:
                 means[i], covariances[i] = _sample_moments(future.simulated(i, draws, rng))
             else:
                 known = np.minimum(complete_frames(future.past(i)) + np.arange(steps), order).tolist()
                 own = [
                     future.forms(k, i, step) if follows_inputs else forms[k] for step, k in enumerate(known)
                 ]
-                each = _switching_moments(moves, future.filtered(i), future.past(i), own, steps)
+                each = _switching_moments(future.moves(i), future.filtered(i), future.past(i), own, steps)
                 means[i], covariances[i] = _mixed(future.ahead[i], *each)
     states = future.network.by_state(future.ahead.reshape(n * steps, -1)).reshape(n, steps, -1)
     quantiles = Quantiles(future, draws, int(rng.integers(2**63)))
@@ -88,21 +89,21 @@ def _still_moments(
 
 
 def _switching_moments(
-    moves: Float64Array, filtered: Float64Array, past: Float64Array, forms: list[Any], steps: int
+    moves: Iterator[Float64Array], filtered: Float64Array, past: Float64Array, forms: list[Any], steps: int
 ) -> tuple[Float64Array, Float64Array]:
     """The mean (steps, substates, d) and covariance of each coming frame, given its substate.
 
     For u = [1, the latest frames less a centre], E[u u' 1(substate)] is linear in that of the step before.
     """
-    d, substates = past.shape[1], len(moves)
+    d, substates = past.shape[1], len(filtered)
     centre = np.nan_to_num(past[0])
     u = np.append(1, np.nan_to_num(past - centre))
     joint = filtered[:, None, None] * np.outer(u, u)
     shift = np.eye(len(u), k=-d)
     shift[: 1 + d], shift[0, 0] = 0, 1
     means, covs = np.empty((steps, substates, d)), np.empty((steps, substates, d, d))
-    for step in range(steps):
-        arriving, joint = np.tensordot(moves, joint / joint[:, 0, 0].sum(), (0, 0)), np.zeros_like(joint)
+    for step, matrix in enumerate(moves):
+        arriving, joint = np.tensordot(matrix, joint / joint[:, 0, 0].sum(), (0, 0)), np.zeros_like(joint)
         for substate, form in enumerate(forms[step]):
             for one in form:
                 joint[substate] += one.weight * _advanced(arriving[substate], one, shift, centre)

@@ -1,6 +1,8 @@
 """What a chain model knows of the frames that follow each sequence, given that the sequence lasts that long."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from thmm_ext.emissions.frames import Frames
 from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, spans
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.hmm import recursions
+from thmm_ext.inference.hmm.chain import Chain
 from thmm_ext.models.markov import sampling
 from thmm_ext.models.markov.network import Network
 from thmm_ext.models.markov.parameters import MarkovParameters
@@ -52,9 +55,19 @@ class Future:
         logs = recursions.log_alpha(network.chain, network.densities(one, FLOAT64), offsets)[-1]
         return np.exp(logs - np.logaddexp.reduce(logs))
 
-    def moves(self) -> Float64Array:
-        """(substates, substates): the probability of each move, where there are no explicit durations."""
-        chain = self.network.chain
+    def moves(self, i: int) -> Iterator[Float64Array]:
+        """For each step after a sequence, the (substates, substates) probabilities of the moves into it.
+        There must be no explicit durations."""
+        chain, end = self.network.chain, int(self.batch.offsets[i + 1])
+        for frame in range(end - self.steps, end):
+            yield self._flattened(chain.at_frame(self.batch, frame)) if chain.varies else self._constant_moves
+
+    @cached_property
+    def _constant_moves(self) -> Float64Array:
+        return self._flattened(self.network.chain)
+
+    @staticmethod
+    def _flattened(chain: Chain) -> Float64Array:
         require_memory(32 * chain.n_substates**2, "The moves between all components")
         blocks, places = np.nonzero(chain.live)
         carried = chain.shared | (blocks[:, None] == blocks)

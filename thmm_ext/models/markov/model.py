@@ -12,16 +12,19 @@ from thmm_ext.emissions import stock
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import FLOAT64, Batch, PerFrame
+from thmm_ext.inference.columns import input_choice
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.inference.layout import FEATURE
+from thmm_ext.inference.validation import as_array
 from thmm_ext.models.base import SequenceModel
 from thmm_ext.models.forecast import Forecast
 from thmm_ext.models.markov import checking, estimators, long_run, sampling
+from thmm_ext.models.markov.covariates import slots as logits
 from thmm_ext.models.markov.forecasting import forecast
 from thmm_ext.models.markov.network import Network
 from thmm_ext.models.markov.stationary import tracked_stationary
 from thmm_ext.models.markov.streaming import Stream
-from thmm_ext.parameters.modules import members, walk
+from thmm_ext.parameters.modules import as_parameter, members, walk
 from thmm_ext.parameters.probabilities import log
 from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.record import Scope
@@ -44,6 +47,11 @@ class MarkovModel(SequenceModel):
     estimator : "baum-welch", "viterbi", "fuzzy-c-means" or "fuzzy-entropy".
     fuzziness : m > 1 for fuzzy c-means, n > 0 for fuzzy entropy; 1.2 by default.
     init : accepted as in pomegranate. Training chooses its own start.
+    transition_inputs : the columns of `inputs`, by name or number or True for all, on which the transitions depend.
+        Each row of the matrix is then a multinomial logit of the inputs at the frame that it leads into.
+    transition_slopes : (N, N, columns): the slopes of each move's log odds against staying; by default 0. The
+        attribute `transition_intercepts`, (N, N), gives those log odds where all inputs are 0.
+    input_means : (columns,): the inputs at which the matrix is `edges`. They are 0 until `fit` sets the data's means.
     """
 
     SETTINGS = SequenceModel.SETTINGS | {
@@ -52,7 +60,10 @@ class MarkovModel(SequenceModel):
         "estimator": arguments.one_of(*estimators.ESTIMATORS),
         "fuzziness": arguments.optional(arguments.amount),
         "init": arguments.anything,
+        "transition_inputs": input_choice,
     }
+    GIVEN = dict.fromkeys([logits.SLOPES, logits.MEANS], np.array)
+    transition_inputs: Any = None
     PART = "state"  # what one of `distributions` is called
     distributions: Any
     _stationary = False  # whether `starts` follows from `edges`, and so is no parameter
@@ -66,6 +77,9 @@ class MarkovModel(SequenceModel):
         estimator: str = "baum-welch",
         fuzziness: float | None = None,
         init: str = "random",
+        transition_inputs: Any = None,
+        transition_slopes: Any = None,
+        input_means: Any = None,
         **options: Any,
     ) -> None:
         SequenceModel.__init__(self, **options)
@@ -75,7 +89,14 @@ class MarkovModel(SequenceModel):
             estimator=estimator,
             fuzziness=fuzziness,
             init=init,
+            transition_inputs=transition_inputs,
         )
+        self._parameters.update(dict.fromkeys(logits.NAMES))
+        for name, given in ((logits.SLOPES, transition_slopes), (logits.MEANS, input_means)):
+            if given is not None:
+                if not self.transition_inputs:
+                    raise ValueError(f"{name} needs transition_inputs, to say which columns it is for.")
+                self._parameters[name] = as_parameter(as_array(given).astype(np.float64))
         self._check_fuzziness()
         self.d = None
 
@@ -84,6 +105,10 @@ class MarkovModel(SequenceModel):
             raise ValueError(
                 f"fuzziness must be above 1 for fuzzy c-means and above 0 otherwise, not {self.fuzziness}."
             )
+
+    def _check_transition_inputs(self) -> None:
+        if self.transition_inputs:
+            self._read()  # which raises an error for what they cannot go with
 
     # A stationary start
 
@@ -105,11 +130,22 @@ class MarkovModel(SequenceModel):
         found = super().__getattr__(name)
         if found is None and name == "starts" and self._stationary and self.edges is not None:
             return self._stationary_starts()
+        if found is None and name == logits.INTERCEPTS and self.transition_inputs:
+            record = self._current().parameters
+            return (
+                torch.from_numpy(logits.intercepts(record, record.root)).to(self.device)
+                if record.ready
+                else None
+            )
         return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "starts" and (value is None or isinstance(value, str)):
             value = self._take_starts(value)
+        if name == logits.INTERCEPTS and value is not None:
+            raise ValueError(
+                f"{name} follows from edges, {logits.SLOPES} and {logits.MEANS}. Set those instead."
+            )
         super().__setattr__(name, value)
 
     def _is_stationary(self, reader: Reader) -> bool:
@@ -286,24 +322,43 @@ class MarkovModel(SequenceModel):
         network, batch = self._decoding(X, None, inputs)
         return batch.unpack(checking.residuals(network, batch, self._generator(random_state)), FEATURE)
 
-    def stationary_distribution(self) -> torch.Tensor:
+    def transition_probabilities(self, inputs: Any) -> torch.Tensor:
+        """The transition matrix at each row of some inputs, for a model with `transition_inputs`.
+
+        Parameters
+        ----------
+        inputs : a (T, columns) array or a table, or T values of a single column.
+
+        Returns
+        -------
+        (T, N, N) probabilities. Entry [t, i, j] is that of the move from i into j at a frame with `inputs[t]`.
+        """
+        return torch.from_numpy(np.exp(logits.matrices(self._record(), inputs))).to(self.device)
+
+    def stationary_distribution(self, inputs: Any = None) -> torch.Tensor:
         """Each state's share of the frames in the long run, (N,).
 
         A chain that has `ends`, or whose shares depend on where it starts, has none, and raises a ValueError.
+        One with `transition_inputs` needs T rows of `inputs`, and gives (T, N): the shares if each row held for ever.
         """
-        chain = self._record().network("given").chain
         if getattr(self, "ends", None) is not None:
             raise ValueError(
                 "This chain has ends, so it finishes and has no stationary distribution. For the states' shares of "
                 "some sequences, average predict_proba."
             )
-        return torch.from_numpy(long_run.shares(chain)).to(self.device)
+        return torch.from_numpy(long_run.shares(self._steady_chain(inputs))).to(self.device)
 
-    def expected_durations(self) -> torch.Tensor:
-        """The mean number of frames in one stay in each state, (N,); inf for a state that is never left."""
-        return torch.from_numpy(long_run.expected_durations(self._record().network("given").chain)).to(
-            self.device
-        )
+    def expected_durations(self, inputs: Any = None) -> torch.Tensor:
+        """The mean number of frames in one stay in each state, (N,); inf for a state that is never left.
+
+        A model with `transition_inputs` needs T rows of `inputs`, and gives (T, N): the means if each row held.
+        """
+        return torch.from_numpy(long_run.expected_durations(self._steady_chain(inputs))).to(self.device)
+
+    def _steady_chain(self, inputs: Any) -> Any:
+        """The chain of states or, if that depends on the inputs, its log matrix at each of their rows."""
+        chain = (parameters := self._record()).network("given").chain
+        return logits.matrices(parameters, inputs) if chain.varies or inputs is not None else chain
 
     def viterbi(
         self, X: Any, priors: Any = None, *, inputs: Any = None, components: bool = False
@@ -376,7 +431,7 @@ class MarkovModel(SequenceModel):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         network = (parameters := self._record()).decoding()
         substates = sampling.draw_substates(
-            network, arguments.count("n", n), arguments.count("length", length), rng
+            network, arguments.count("n", n), arguments.count("length", length), coming, rng
         )
         frames = sampling.draw_frames(
             network,

@@ -46,7 +46,9 @@ class Network:
 
     def densities(self, batch: Batch, dtype: np.dtype | None = None, given: Any = None) -> "BatchDensities":
         """The densities of a batch, in its own precision where that is accurate enough."""
-        if dtype is None:
+        if self.chain.varies:
+            dtype = FLOAT64
+        elif dtype is None:
             single = batch.frames.dtype != FLOAT64 and self.emissions.holds_in_float32(batch.largest)
             dtype = batch.frames.dtype if single else FLOAT64
         if batch.priors is not None and batch.priors.shape[1] != len(self.firsts):
@@ -87,9 +89,9 @@ class Network:
             "allow reaches an end state. Allow skips, use fewer states, or leave the sequence out."
         )
 
-    def zero_log_emissions(self, frames: int) -> Given:
-        """(frames, columns) zeros, for sampling from the prior."""
-        return Given(np.broadcast_to(0.0, (frames, self.chain.n_columns)))
+    def zero_log_emissions(self, frames: int, batch: Batch | None = None) -> Given:
+        """(frames, columns) zeros, for sampling from the prior. `batch` has their inputs."""
+        return Given(np.broadcast_to(0.0, (frames, self.chain.n_columns)), batch)
 
 
 class BatchDensities(Densities):

@@ -33,9 +33,8 @@ def exchangeable(given: Any) -> list[list[int]]:
 
 def _chain(record: Any) -> dict[int, Any]:
     """The tables whose first axis runs over the states."""
-    return {
-        slot: record.values[slot] for slot in record.root.slots.values() if record.values[slot] is not None
-    }
+    slots = (slot for name, slot in record.root.slots.items() if name != "input_means")
+    return {slot: record.values[slot] for slot in slots if record.values[slot] is not None}
 
 
 def _is_symmetric(table: np.ndarray) -> bool:
@@ -87,8 +86,8 @@ def stable_order(record: Any, sets: list[list[int]], sample: Batch) -> IndexArra
 def reordered(record: Any, order: IndexArray) -> Any:
     root = record.root
     values = {slot: table[order] for slot, table in _chain(record).items()}
-    if (edges := root.slots.get("edges")) in values:
-        values[edges] = values[edges][:, order]
+    for square in values.keys() & map(root.slots.get, ("edges", "transition_slopes")):
+        values[square] = values[square][:, order]
     if len(root.parts) == len(order):
         for part, source in zip(root.parts, order, strict=True):
             pairs = zip(_slots(part), _slots(root.parts[source]), strict=True)

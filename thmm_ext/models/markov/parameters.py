@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,6 +19,8 @@ from thmm_ext.inference.hmm import recursions
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.updates import STARVED
 from thmm_ext.models.markov import collapse, estimators, ordering
+from thmm_ext.models.markov.covariates import slots as logits
+from thmm_ext.models.markov.covariates.exploring import VaryingExplorer
 from thmm_ext.models.markov.exploring import ChainExplorer, prior_slots
 from thmm_ext.models.markov.network import Network
 from thmm_ext.models.markov.transitions import ComponentTransitions
@@ -75,6 +78,8 @@ class MarkovParameters(Trainable):
 
     def completed(self) -> Self:
         """A mixture's weights are equal by default, and each row of its chain is its weights."""
+        if (sloped := logits.with_defaults(self)) is not self:
+            return MarkovParameters.completed(sloped)
         defaults: dict[int, Any] = {}
         for node in self.root.walk():
             if issubclass(node.kind, Mixtures) and not self.lacks(node):
@@ -87,6 +92,9 @@ class MarkovParameters(Trainable):
         return self.filled(defaults)
 
     def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
+        return logits.centred(self, source)._started(source, rng, frames)
+
+    def _started(self, source: Source, rng: np.random.Generator, frames: int) -> Self:
         """Training starts from a sample, but the emissions must allow every frame that follows."""
         if self.ready:
             rounded = (
@@ -147,7 +155,9 @@ class MarkovParameters(Trainable):
         return self.root.settings["estimator"] == "baum-welch" and not self.root.has("by_gradient")
 
     def explorer(self, given: Self, sample: Batch, rng: np.random.Generator) -> Any:
-        return ChainExplorer(self, given, sample, rng)
+        return (VaryingExplorer if logits.SLOPES in self.root.slots else ChainExplorer)(
+            self, given, sample, rng
+        )
 
     def anchored(self, given: Self, sample: Batch) -> Self | None:
         if not prior_slots(given):
@@ -186,7 +196,7 @@ class MarkovParameters(Trainable):
         if sample.priors is not None or not (sets := ordering.exchangeable(given)):
             return self, None
         order = ordering.stable_order(self, sets, sample)
-        return ordering.reordered(self, order), order
+        return logits.rereferenced(ordering.reordered(self, order)), order
 
     def score(self, batch: Batch) -> Float64Array:
         network = self.network(self._variant(batch.priors is not None))
@@ -236,7 +246,19 @@ class MarkovParameters(Trainable):
 
     def maximize(self, statistics: Statistics) -> tuple[Self, float]:
         update = self._collected(statistics)
-        return update.finish(), update.log_prior
+        new = update.finish()
+        if update.cut_short and not self.modules:
+            # Through a copy, since this record may hold such a link to the one before it.
+            new._derived["bolder"] = partial(self.replace()._bolder, statistics)
+        return new, update.log_prior
+
+    def _bolder(self, statistics: Statistics, daring: float) -> Self:
+        update = self._collected(statistics)
+        update.daring = daring
+        return update.finish()
+
+    def bolder(self, daring: float) -> Self | None:
+        return self._derived["bolder"](daring) if "bolder" in self._derived else None
 
     def log_prior(self, statistics: Statistics) -> float:
         return self.maximize(statistics)[1]
@@ -244,7 +266,12 @@ class MarkovParameters(Trainable):
     def implied(self) -> dict[int, Float64Array]:
         mixtures = (node for node in self.root.walk() if node.settings.get("temporal"))
         chains = (ComponentTransitions(node) for node in mixtures)
-        return {own.node.slots["starts"]: own.logs(self)[0] for own in chains if own.stationary}
+        starts = {
+            own.node.slots["starts"]: own.logs(self)[0] for own in chains if own.stationary and not own.varies
+        }
+        return starts | {
+            node.slots[logits.INTERCEPTS]: logits.intercepts(self, node) for node in logits.nodes_of(self)
+        }
 
     def maximize_strictly(self, statistics: Statistics) -> Self:
         update = self._collected(statistics)

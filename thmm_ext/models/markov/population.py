@@ -143,6 +143,11 @@ class SideBySide(Population[Any]):
         update.strict = True
         sums = self.emissions.accumulate(None, frames, weights)
         self.emissions.collect(self.emissions.statistics(sums, FLOAT64), update)
+        self._collect(firsts, moves, update)
+        new = update.finish()
+        self._load(new.replace({slot: self.all.values[slot] for slot in held}) if held else new)
+
+    def _collect(self, firsts: Float64Array, moves: Float64Array, update: Update) -> None:
         if self.one.root.settings.get(
             "stationary"
         ):  # what the first frames say of the edges waits for the finals
@@ -152,8 +157,6 @@ class SideBySide(Population[Any]):
             self.transitions.collect(
                 Statistics(starts=firsts[None], within=moves[None], ends=none, entry=none), update
             )
-        new = update.finish()
-        self._load(new.replace({slot: self.all.values[slot] for slot in held}) if held else new)
 
     def handicaps(self) -> Float64Array:
         if not self.one.root.has("narrows"):

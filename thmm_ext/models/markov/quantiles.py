@@ -19,7 +19,7 @@ from thmm_ext.emissions.families.regression.normal import NormalRegressions
 from thmm_ext.emissions.families.symbols.tables import Tables
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.inference.batch import FLOAT64, Float64Array
-from thmm_ext.inference.hmm.chain import Chain
+from thmm_ext.inference.hsmm.chain import SemiMarkovChain
 from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.inference.validation import LARGEST
 from thmm_ext.models.markov.checking import frames_at_once, mixture_tails
@@ -81,8 +81,8 @@ class Quantiles:
 
     def _over_paths(self, i: int, leaves: list[Any]) -> Iterator[Callable[[Float64Array], Any]]:
         """For each step in turn, while there are few enough paths to it: the stacked tails of (rows, d) values."""
-        future = self.future
-        if type(future.network.chain) is Chain and future.network.chain.n_substates**2 <= MOST_NUMBERS:
+        future, chain = self.future, self.future.network.chain
+        if not isinstance(chain, SemiMarkovChain) and chain.n_substates**2 <= MOST_NUMBERS:
             linear = not any(None in future.forms(known) for known in (0, future.parameters.order))
             if linear and all(
                 issubclass(kind, Normals | Autoregressions | NormalRegressions) for kind in leaves
@@ -123,11 +123,11 @@ def _rescaled(weights: Float64Array, ahead: Float64Array) -> Float64Array:
 
 def _gaussian_paths(future: Future, i: int) -> Iterator[Callable[[Float64Array], Any]]:
     """Along one path of substates and components, the latest frames are jointly Gaussian."""
-    past, moves = future.past(i), future.moves()
+    past = future.past(i)
     (order, d), known = past.shape, complete_frames(past)
     means, covs = np.nan_to_num(past).reshape(1, -1), np.zeros((1, past.size, past.size))
     weights = future.filtered(i)[None]
-    for step, ahead in enumerate(future.ahead[i]):
+    for step, (ahead, moves) in enumerate(zip(future.ahead[i], future.moves(i), strict=True)):
         forms = [
             (s, one) for s, form in enumerate(future.forms(min(known + step, order), i, step)) for one in form
         ]
@@ -155,14 +155,9 @@ def _normal_mixture(
 
 def _symbol_paths(future: Future, i: int) -> Iterator[Callable[[Float64Array], Any]]:
     """The latest symbols and the substate make up one larger Markov chain."""
-    network, moves, pasts, weights = (
-        future.network,
-        future.moves(),
-        future.past(i).T,
-        future.filtered(i)[None],
-    )
-    n_symbols, repeats = int(future.parameters.most_symbols(0)), len(moves) // network.chain.n_columns
-    for step, ahead in enumerate(future.ahead[i]):
+    network, pasts, weights = future.network, future.past(i).T, future.filtered(i)[None]
+    n_symbols, repeats = int(future.parameters.most_symbols(0)), weights.size // network.chain.n_columns
+    for step, (ahead, moves) in enumerate(zip(future.ahead[i], future.moves(i), strict=True)):
         if step and len(pasts) * n_symbols * len(moves) > 16 * MOST_NUMBERS:
             return
         symbols, earlier = (

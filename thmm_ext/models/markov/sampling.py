@@ -4,7 +4,7 @@ import numpy as np
 
 from thmm_ext.emissions.emission_set import draw_each
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.inference.batch import Float64Array, IndexArray
+from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.inference.hmm.chain import Chain
@@ -14,8 +14,15 @@ from thmm_ext.models.markov.network import Network
 LONGEST = 10_000_000
 
 
-def draw_substates(network: Network, n: int, length: int, rng: np.random.Generator) -> IndexArray:
-    """(n, length): paths of the chain, given that they finish legally."""
+def draw_substates(
+    network: Network, n: int, length: int, coming: Batch | None, rng: np.random.Generator
+) -> IndexArray:
+    """(n, length): paths of the chain, given that they finish legally. `coming` has the inputs of each."""
+    if coming is not None and network.chain.varies:
+        densities = network.zero_log_emissions(n * length, coming)
+        return recursions.sample_paths(network.chain, densities, coming.offsets, 1, rng).substates.reshape(
+            n, length
+        )
     offsets = np.array([0, length], np.int64)
     scores, substates = recursions.sample_paths(
         network.chain, network.zero_log_emissions(length), offsets, n, rng

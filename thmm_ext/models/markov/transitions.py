@@ -45,6 +45,7 @@ class ComponentTransitions(Transitions):
         self.node, self.memory, self.block = node, memory and "edges" in node.slots, block
         self.size = sum(part.size for part in node.parts)
         self.stationary = self.memory and node.settings["stationary"]
+        self.varies = self.memory and "transition_slopes" in node.slots  # then `edges` is trained with those
 
     def check(self, parameters: Parameters) -> None:
         k, path = self.size, self.node.scope.path
@@ -79,7 +80,10 @@ class ComponentTransitions(Transitions):
         if self.memory:
             starts, edges = self.gradients(counts)
             priors, smoothing = update.old.value(self.node, "priors"), self.node.scope.smoothing
-            if self.stationary:
+            if self.varies:
+                if not self.stationary:
+                    update.count(Rows(self.node.slots["starts"], True, smoothing, self.size * priors), starts)
+            elif self.stationary:
                 rows = StationaryRows(self.node.slots["edges"], True, smoothing, self.size * priors)
                 update.count(rows, np.vstack([edges, starts]))
             else:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thmm_ext.inference.batch import Float64Array
-from thmm_ext.parameters.domains import REAL, UNIT, Covariance, Simplex
+from thmm_ext.parameters.domains import REAL, UNIT, Covariance, Masked, Simplex
 
 LINEAR, LOG, LOGIT = range(3)  # the scale on which an entry's interval is symmetric
 
@@ -52,6 +52,8 @@ def entries_of(record: Any) -> list[Entries]:
         )
         if isinstance(domain, Simplex) or domain is UNIT:
             links[:] = LOGIT
+        elif isinstance(domain, Masked):
+            kept, links[:] = domain.mask(values[i]).ravel(), LINEAR
         elif isinstance(domain, Covariance):
             kept, links = index[-2] <= index[-1], np.where(index[-2] == index[-1], LOG, LINEAR)
         elif domain is not REAL and len(index) - lead == 2:  # a diagonal matrix

@@ -9,7 +9,7 @@ from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.threads import stop_if_interrupted
 from thmm_ext.parameters.coordinates import Coordinates
-from thmm_ext.parameters.domains import REAL, Covariance
+from thmm_ext.parameters.domains import REAL, Covariance, Masked
 from thmm_ext.parameters.modules import copied
 from thmm_ext.parameters.record import Slot
 from thmm_ext.training.convergence import History
@@ -148,4 +148,4 @@ def _powers(slot: Slot, value: Float64Array) -> Any:
     if isinstance(slot.domain, Covariance):
         d = value.shape[-1]
         return np.tile(2 * np.eye(d)[np.tri(d, dtype=bool)], value.size // d**2)
-    return float(slot.domain is not REAL)
+    return float(slot.domain is not REAL and not isinstance(slot.domain, Masked))

@@ -73,7 +73,7 @@ def _slot_notes(record: Trainable, surface: Surface) -> np.ndarray:
             notes[i] = NOT_IDENTIFIED
         elif surface.coordinates.origin.slots[i].inertia == 1:
             notes[i] = BOUNDARY
-        elif isinstance(slot.domain, Simplex) and values[i].shape[-1] == 1:
+        elif isinstance(slot.domain, Simplex) and np.shape(values[i])[-1:] == (1,):
             notes[i] = FIXED if slot.rest is None or values[slot.rest] is None else ""
     return notes
 
