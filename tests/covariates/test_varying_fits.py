@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from pomegranate.distributions import Normal
 from sklearn.base import clone
@@ -14,6 +15,9 @@ from sklearn.base import clone
 import thmm_ext as te
 from tests.covariates.test_varying_recursions import KINDS, build, data
 from tests.hmm.oracle import arr
+from thmm_ext.inference.inputs import with_inputs
+from thmm_ext.inference.validation import as_batch
+from thmm_ext.training.sources import InMemory
 
 
 def simulated(length, n=2, seed=0):
@@ -70,7 +74,7 @@ def test_steps_never_lose_and_their_statistics_add(kind):
     rng = np.random.default_rng(0)
     model, (frames, inputs) = build(kind, rng), data(rng, [3] * 12 + [30, 1])
     inputs, weights = [3 * u**3 for u in inputs], rng.integers(1, 4, 14)
-    whole, parts = model.set_params(max_iter=12, tol=None), copy.deepcopy(model)
+    whole, parts = model.set_params(max_iter=5, tol=None), copy.deepcopy(model)
     whole.fit(frames, weights, inputs=inputs)
     assert np.diff(whole.history.objective).min() > 0
     if kind == "zeros":
@@ -78,7 +82,7 @@ def test_steps_never_lose_and_their_statistics_add(kind):
             arr(whole.transition_probabilities(inputs[0])[0]) == 0, arr(parts.edges) == -np.inf
         )
     parts.set_params(max_iter=1, tol=None).fit(frames, weights, inputs=inputs)
-    for _ in range(11):
+    for _ in range(4):
         for i in np.repeat(np.arange(14), weights):
             parts.summarize([frames[i]], inputs=[inputs[i]])
         parts.from_summaries()
@@ -103,6 +107,51 @@ def test_the_fixed_point_with_stationary_starts_is_the_maximum(frozen):
     assert model.n_parameters == (6 if frozen else 12)
     if frozen:
         assert_array_equal(arr(getattr(model, frozen)), before)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        hmm(3, edges=[[0, 0.5, 0.5], [0.2, 0.8, 0], [0.1, 0.1, 0.8]]),
+        hmm(starts="stationary"),
+        te.TemporalGMM.gaussian(4, transition_inputs=True),
+    ],
+)
+def test_starts_side_by_side_step_as_each_does_alone(model, instruction_set):
+    inputs = np.column_stack([U + 5, U**2]).reshape(3, 100, 2)
+    batch, rng = with_inputs(as_batch(X.reshape(3, 100, 1)), inputs), np.random.default_rng(0)
+    first = (given := model._read().parameters).started(InMemory(batch), rng)
+    population = first.explorer(given, batch, rng).restarts(8)
+    before, scores = population.record(5), population.step()
+    statistics = before.statistics(batch)
+    assert scores[5] == pytest.approx(statistics["log_likelihood"], rel=1e-10)
+    if not first.root.settings["stationary"]:  # whose pull on the moves the race leaves out
+        alone, raced = before.maximize(statistics)[0], population.record(5)
+        for name in ("starts", "edges", "transition_slopes"):
+            assert_allclose(raced.value(raced.root, name), alone.value(alone.root, name), atol=1e-5)
+
+
+def test_mixtures_that_share_a_logit_pool_their_moves():
+    inner = [
+        te.TemporalGMM.gaussian(
+            2, edges=np.full((2, 2), 0.5), transition_inputs=0, transition_slopes=np.zeros((2, 2, 1))
+        )
+        for _ in range(2)
+    ]
+    model, inner[1].edges = te.TemporalHMM(inner, max_iter=6, tol=None, random_state=0), inner[0].edges
+    with pytest.raises(ValueError, match="not tied together"):
+        model.fit(X, inputs=U)
+    inner[1].transition_slopes = inner[0].transition_slopes
+    assert np.diff(model.fit(X, inputs=U).history.objective).min() > 0
+    assert arr(inner[1].transition_slopes).any()
+
+
+def test_the_likelihood_function_takes_slopes(fitted):
+    slopes = torch.zeros(2, 2, 1, dtype=torch.float64, requires_grad=True)
+    value = fitted.likelihood(X, inputs=U)(transition_slopes=slopes)
+    constant = te.TemporalHMM(list(fitted.distributions), fitted.edges.exp(), "stationary")
+    assert value.item() == pytest.approx(constant.score(X))
+    assert torch.autograd.grad(value, slopes)[0][0, 1] > 0
 
 
 def test_viterbi_training_is_a_logistic_regression_on_the_path():

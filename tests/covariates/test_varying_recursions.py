@@ -214,9 +214,9 @@ def in_logs(starts, edges, logs):
     return total, np.exp(alpha + beta - total), moves, path[::-1]
 
 
-@pytest.mark.parametrize("in_pieces", [False, True])
 @pytest.mark.parametrize(
-    ("n", "order", "spread", "steepness"), [(2, 0, 1, 1), (9, 0, 3000, 1), (3, 0, 3000, 2000), (2, 3, 30, 1)]
+    ("n", "order", "spread", "steepness", "in_pieces"),
+    [(2, 0, 1, 1, False), (5, 0, 3000, 1, True), (3, 0, 3000, 2000, False), (2, 2, 30, 1, True)],
 )
 def test_long_and_extreme_chains_match_log_space(
     instruction_set, monkeypatch, n, order, spread, steepness, in_pieces

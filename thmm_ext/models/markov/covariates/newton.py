@@ -31,24 +31,33 @@ def step(
     # In units of each input's reach, nothing depends on its scale. One that is constant has no slope.
     reach = np.maximum(sums.highs - sums.centre, sums.centre - sums.lows)
     units = np.append(intercepts, slopes / np.where(reach > 1e-150, reach, np.inf))
-    gradient, pairs = (
-        sums.gradient.reshape(-1, n, size) * units,
-        sums.curvature.reshape(-1, n, n, size, size) * (units[:, None] * units),
-    )
-    curvature = np.negative(pairs, order="C")
-    curvature.reshape(-1, n * n, size, size)[:, :: n + 1] = pairs.sum(axis=2)
-    curvature = curvature.swapaxes(2, 3).reshape(-1, n * size, n * size)
-    diagonal = np.einsum("ijj->ij", curvature)
-    diagonal += RIDGE * diagonal + (ROUNDING * sums.weight + 1e-300)
+    gradient, curvature = sums.gradient.reshape(-1, n, size) * units, _by_row(sums, units)
     damped = curvature.copy()
     np.einsum("ijj->ij", damped)[:] += DAMPING / daring * np.abs(gradient).max(axis=2).repeat(size, axis=1)
     direction = np.linalg.solve(damped, gradient := gradient.reshape(-1, n * size, 1))
     slope, bend = (direction.mT @ gradient).ravel(), (direction.mT @ curvature @ direction).ravel()
     change = direction.reshape(-1, n, size) * units
-    odds, half = change[:, :, None] - change[:, None], (sums.highs - sums.lows) / 2
-    widest = odds[..., 0] + odds[..., 1:] @ (sums.lows - sums.centre + half) + np.abs(odds[..., 1:]) @ half
-    rate = np.maximum(growth / daring * widest.max(axis=(1, 2)), 1e-100)
-    whole = np.maximum(slope, 0) / np.maximum(bend, 1e-300)
+    rate = np.maximum(growth / daring * _widest(change, sums), 1e-100)
+    whole = np.maximum(slope, 0) / np.maximum(bend, 1e-300)  # the length that Newton would take
     length = np.log1p(rate * whole) / rate
     change = (change * length[:, None, None]).reshape(sums.gradient.shape)
     return change, bool(((2 * length < whole) & (slope * whole > WORTHWHILE)).any())
+
+
+def _by_row(sums: LogitSums, units: Float64Array) -> Float64Array:
+    """Each row's curvature as one positive definite matrix over all its coefficients, in these units."""
+    n, size = sums.gradient.shape[-2:]
+    pairs = sums.curvature.reshape(-1, n, n, size, size) * (units[:, None] * units)
+    blocks = np.negative(pairs, order="C")
+    blocks.reshape(-1, n * n, size, size)[:, :: n + 1] = pairs.sum(axis=2)
+    curvature = blocks.swapaxes(2, 3).reshape(-1, n * size, n * size)
+    diagonal = np.einsum("ijj->ij", curvature)
+    diagonal += RIDGE * diagonal + (ROUNDING * sums.weight + 1e-300)
+    return curvature
+
+
+def _widest(change: Float64Array, sums: LogitSums) -> Float64Array:
+    """For each row, the most that this change does to any log odds within the inputs' range."""
+    odds, half = change[:, :, None] - change[:, None], (sums.highs - sums.lows) / 2
+    at_middle = odds[..., 0] + odds[..., 1:] @ (sums.lows - sums.centre + half)
+    return (at_middle + np.abs(odds[..., 1:]) @ half).max(axis=(1, 2))

@@ -16,7 +16,7 @@ from thmm_ext.models.markov.covariates.slots import INPUTS, MEANS, SLOPES, again
 from thmm_ext.models.markov.stationary import normalized
 from thmm_ext.models.markov.transitions import Transitions
 from thmm_ext.parameters.record import Node, Parameters
-from thmm_ext.parameters.update import Rows, Update
+from thmm_ext.parameters.update import TIE, Rows, Update
 
 
 class VaryingTransitions(Transitions):
@@ -50,6 +50,7 @@ class VaryingTransitions(Transitions):
 
     def collect(self, counts: Statistics, update: Update) -> None:
         self.constant.collect(counts, update)
+        uses: dict[int, Any] = {}  # tables can pool their sums only if they are the same logit
         for key, node in self.nodes.items():
             free = [i for i in (node.slots["edges"], node.slots[SLOPES]) if update.old.slots[i].inertia < 1]
             if free and not update.smoothed:
@@ -57,6 +58,9 @@ class VaryingTransitions(Transitions):
                     "MAP and MMI have no update for transitions that depend on inputs. "
                     'Name the parts to change, and leave out "chain".'
                 )
+            logit = node.slots["edges"], node.slots[SLOPES], node.settings[INPUTS]
+            if any(uses.setdefault(slot, logit) != logit for slot in free):
+                raise ValueError(TIE.format(f"{node.scope.path}edges and {SLOPES} are not tied together"))
             if free:
                 update.count(LogitRows(free[0], True, node=node), counts["logits"][str(key)])
 
