@@ -213,6 +213,15 @@ def test_several_features_with_gaps_reach_a_maximum(covariance_type):
     assert max(own.grad.abs().max() for own in (state.intercept, state.coefficients, state.covs)) < 1e-4
 
 
+def test_noise_far_below_the_signal_is_resolved():
+    noise, U = data("normal", 100)
+    x, state = 3 + U @ [1, 2] + 1e-8 * noise, te.Regression()
+    te.TemporalHMM([state]).fit(x, inputs=U)
+    assert state.covs.item() == approx(
+        1e-16 * np.mean(peer("normal", noise, U).resid_response ** 2), rel=1e-3, abs=0
+    )
+
+
 def test_regressions_nest_in_features_and_mixtures():
     normals, counts = [known("normal", 0), known("normal", 1)], known("poisson", 0)
     state = IndependentComponents([GeneralMixtureModel(normals, [0.25, 0.75]), counts])

@@ -59,10 +59,11 @@ class Labelled(NamedTuple):
         """
         batch = self.batch
         # Their first rises and falls come before their bytes, so that the order does not depend on the units.
+        whole = batch.frames if batch.inputs is None else np.hstack([batch.frames, batch.inputs])
         digests = [
             blake2b(part.tobytes(), digest_size=8).digest()
-            for x in split(batch.frames, batch.offsets)
-            for part in (x[1:200] > x[:-1][:199], x)
+            for x in split(whole, batch.offsets)
+            for part in ((x[1:200] > x[:-1][:199])[:, : batch.n_features], x)
         ]
         keys = np.column_stack([self.labels, np.frombuffer(b"".join(digests), np.int64).reshape(-1, 2)])
         _, firsts, copy_of = np.unique(keys, axis=0, return_index=True, return_inverse=True)
@@ -88,8 +89,16 @@ class Labelled(NamedTuple):
         lengths = np.minimum(wanted.astype(int), batch.lengths[long] // 2)
         starts = batch.offsets[long] + rng.integers(batch.lengths[long] - lengths + 1)
         owners, lengths = np.append(np.arange(len(batch)), long), np.append(batch.lengths, lengths)
-        frames = batch.frames[spans(np.append(batch.offsets[:-1], starts), lengths)]
-        excerpts = replace(batch, frames=frames, offsets=offsets_of(lengths), weights=None, numbers=None)
+        rows = spans(np.append(batch.offsets[:-1], starts), lengths)
+        inputs = None if batch.inputs is None else batch.inputs[rows]
+        excerpts = replace(
+            batch,
+            frames=batch.frames[rows],
+            inputs=inputs,
+            offsets=offsets_of(lengths),
+            weights=None,
+            numbers=None,
+        )
         return Labelled(excerpts, self.labels[owners])
 
     def session_offsets(self) -> Float64Array:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from thmm_ext._extras import require
 from thmm_ext.inference import tables
 from thmm_ext.inference.batch import Batch, IndexArray, join, offsets_of
 from thmm_ext.inference.columns import Columns, merged
+from thmm_ext.inference.inputs import with_inputs
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_array, as_batch
 from thmm_ext.training.sources import SAMPLE_FRAMES, Result, Source
@@ -30,10 +32,17 @@ class OnWorkers(Source):
 
     `fit` and `log_probability` make one from a collection; make it yourself to reuse it. With a `client`, or
     a default one, the batches stay in the workers' memory, and a lost worker's are computed again.
+    `inputs` is a Bag with the same partitions, an (n, T, m) Array, or a list or an array in memory.
     """
 
     def __init__(
-        self, X: Any, sample_weight: Any = None, columns: Columns | None = None, client: Any = None
+        self,
+        X: Any,
+        sample_weight: Any = None,
+        columns: Columns | None = None,
+        client: Any = None,
+        *,
+        inputs: Any = None,
     ) -> None:
         self.client = client or _default_client()
         raw = self._kept(_partitions(X))
@@ -50,7 +59,8 @@ class OnWorkers(Source):
         self.columns = merged(names for _, _, names in described) if columns is None else columns
         own = {i: None if weights is None else weights[firsts[i] : firsts[i + 1]] for i in used}
         pack = {i: partial(_pack, width, own[i], self.columns, firsts[i]) for i in used}
-        self.parts = self._kept([dask.delayed(pack[i])(raw[i]) for i in used])
+        beside = _inputs_by_partition(inputs, firsts)
+        self.parts = self._kept([dask.delayed(pack[i])(raw[i], beside[i]) for i in used])
         self.firsts = np.array([firsts[i] for i in used] + firsts[-1:])
 
     def __len__(self) -> int:
@@ -157,6 +167,27 @@ def _partitions(X: Any) -> list[Any]:
     return list(X.rechunk({1: -1, 2: -1}).to_delayed().ravel())
 
 
+def _inputs_by_partition(inputs: Any, firsts: list[int]) -> list[Any]:
+    """`firsts` has the number of each partition's first sequence, and then how many there are in all."""
+    counts = tuple(np.diff(firsts).tolist())
+    if inputs is None:
+        return [None] * len(counts)
+    if isinstance(inputs, require("dask.bag", "dask").Bag):
+        if inputs.npartitions != len(counts):
+            raise ValueError(
+                f"X has {len(counts)} partitions, but inputs has {inputs.npartitions}. Map both from one Bag."
+            )
+        return _partitions(inputs)
+    if (
+        not (isinstance(inputs, list | tuple) or getattr(inputs, "ndim", None) == 3)
+        or len(inputs) != firsts[-1]
+    ):
+        raise ValueError(f"inputs must be a Bag, a list or a 3-D array of {firsts[-1]} sequences, as X is.")
+    if hasattr(inputs, "rechunk"):
+        return _partitions(inputs.rechunk({0: counts}))
+    return [dask.delayed(inputs[start:stop], traverse=False) for start, stop in pairwise(firsts)]
+
+
 def _describe(part: Any) -> tuple[int, int | None, Columns | None]:
     """How many sequences there are, the first one's width, and their columns."""
     first = part[0] if len(part) else None
@@ -168,8 +199,8 @@ def _describe(part: Any) -> tuple[int, int | None, Columns | None]:
     return len(part), shape[1] if len(shape) == 2 else None, columns
 
 
-def _pack(width: int | None, weights: Any, columns: Any, first: int, part: Any) -> Batch:
-    batch = as_batch(part, width, weights, columns=columns, first=first)
+def _pack(width: int | None, weights: Any, columns: Any, first: int, part: Any, inputs: Any) -> Batch:
+    batch = with_inputs(as_batch(part, width, weights, columns=columns, first=first), inputs)
     return replace(batch, numbers=np.arange(first, first + len(batch)))
 
 

@@ -60,7 +60,9 @@ def untrained(model: Any) -> Any:
         twin._origins, twin.d = {}, None
         twin._show_defaults()
     if model.symbols and _keeps_symbols(twin._read().parameters):
-        vars(twin).update(columns=model.columns, input_names=model.input_names)
+        vars(twin)["columns"] = model.columns
+    if model.input_names and any(slot.domain and slot.inertia == 1 for slot in twin._read().parameters.slots):
+        vars(twin)["input_names"] = model.input_names  # frozen coefficients are for the columns in that order
     return twin
 
 

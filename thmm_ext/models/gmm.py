@@ -148,7 +148,7 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
 
     def codewords(self, batch: Batch) -> IndexArray:
         """Each frame's most probable component under the plain mixture."""
-        return self._record().codewords(batch)
+        return (record := self._record()).codewords(record.checked(batch))
 
     def score_codewords(self, codewords: IndexArray, offsets: IndexArray) -> Float64Array:
         """Eq. 15: the chain's log probability of each sequence of components."""

@@ -23,6 +23,7 @@ from thmm_ext.inference.validation import as_batch
 Result = TypeVar("Result")
 
 SAMPLE_FRAMES = 100_000
+BATCH_KEYS = ("X", "sample_weight", "priors", "inputs")
 MEAN_REPEATS = 4  # of a sequence in a starting sample, where weights are not whole numbers
 
 
@@ -136,7 +137,8 @@ class InMemory(Source):
 class Batches(Source):
     """A corpus that is read one batch at a time, in memory that does not grow with it.
 
-    Each item is what `fit` takes as `X`, such as a memory-mapped array, or a pair of that and its `sample_weight`.
+    Each item is what `fit` takes as `X`, such as a memory-mapped array, a pair of that and its `sample_weight`,
+    or a dict of `fit`'s arguments by name.
     `begun` is a pass over them that has already been started.
     """
 
@@ -148,9 +150,11 @@ class Batches(Source):
 
     def learn_columns(self) -> Columns | None:
         if self.columns is None and (first := list(islice(rest := self._begun or iter(self.batches), 1))):
-            self._begun, self.columns = chain(first, rest), as_batch(_opened(first[0])[0]).columns
+            self._begun, self.columns = chain(first, rest), as_batch(_opened(first[0])["X"]).columns
             if symbol_columns(self.columns):
-                self.columns = merged([self.columns, *(as_batch(_opened(item)[0]).columns for item in rest)])
+                self.columns = merged(
+                    [self.columns, *(as_batch(_opened(item)["X"]).columns for item in rest)]
+                )
                 self._begun = None
         return self.columns
 
@@ -158,13 +162,17 @@ class Batches(Source):
         first, n_features, columns = 0, None, self.columns
         items, self._begun = self._begun or self.batches, None
         for item in items:
-            X, weights = _opened(item)
-            if isinstance(self.batches, DataLoader) and _may_be_labels(weights):
+            X, weights, priors, inputs = _opened(item).values()
+            if (
+                isinstance(self.batches, DataLoader)
+                and not isinstance(item, dict)
+                and _may_be_labels(weights)
+            ):
                 raise ValueError(
                     "The loader gives whole numbers beside its sequences, which may be labels. A model takes "
                     "only weights there: leave labels out, or give weights as floats."
                 )
-            batch = as_batch(X, n_features, weights, columns=columns, first=first)
+            batch = with_inputs(as_batch(X, n_features, weights, priors, columns, first), inputs)
             batch = replace(batch, numbers=np.arange(first, first + len(batch)))
             first, n_features, columns = first + len(batch), batch.n_features, batch.columns or columns
             yield function(batch)
@@ -178,10 +186,16 @@ class Batches(Source):
         self._count = first
 
 
-def _opened(item: Any) -> tuple[Any, Any]:
-    """A batch's sequences, and its weights or None."""
-    item = item[0] if _is_wrapped(item) else item
-    return item if _is_weighted(item) else (item, None)
+def _opened(item: Any) -> dict[str, Any]:
+    """A batch as a dict with all of `BATCH_KEYS`."""
+    if not isinstance(item, dict):
+        item = item[0] if _is_wrapped(item) else item
+        item = {"X": item[0], "sample_weight": item[1]} if _is_weighted(item) else {"X": item}
+    if "X" not in item or item.keys() - BATCH_KEYS:
+        raise ValueError(
+            f"A batch has the keys {list(item)}, but needs 'X', and may have only {list(BATCH_KEYS)}."
+        )
+    return dict.fromkeys(BATCH_KEYS) | item
 
 
 class _InFloat64(Source):
@@ -215,7 +229,7 @@ def _is_batch(item: Any) -> bool:
         )
     ndim = getattr(item, "ndim", None)
     return ndim == 3 or (
-        type(item) is not np.ndarray and (isinstance(item, Batch) or tables.is_groupby(item))
+        type(item) is not np.ndarray and (isinstance(item, Batch | dict) or tables.is_groupby(item))
     )
 
 
@@ -237,14 +251,13 @@ def sequences_or_source(
 ) -> Any:
     """A `Source` if `X` holds batches, and otherwise its sequences. Nothing is lost from an iterator."""
     if (
-        type(X).__module__.startswith("dask.") and priors is inputs is None
+        type(X).__module__.startswith("dask.") and priors is None
     ):  # by name: it is an extra, and a higher layer
-        return import_module("thmm_ext.interop.dask").OnWorkers(X, sample_weight, columns)
+        return import_module("thmm_ext.interop.dask").OnWorkers(X, sample_weight, columns, inputs=inputs)
     if isinstance(X, list | tuple):
         if not (len(X) and _is_batch(X[0])):
             return X
-        plain = sample_weight is priors is inputs is None
-        X = Batches(X if plain else _with_extras(X, sample_weight, priors, inputs, columns), columns)
+        X = Batches(_with_extras(X, sample_weight=sample_weight, priors=priors, inputs=inputs), columns)
         sample_weight = priors = inputs = None
     elif hasattr(X, "__iter__") and not (
         hasattr(X, "ndim") or hasattr(X, "columns") or isinstance(X, str | bytes | dict)
@@ -259,21 +272,21 @@ def sequences_or_source(
             "source, give each batch as a pair (X, sample_weight)."
         )
     if isinstance(X, Source) and inputs is not None:
-        raise ValueError("inputs goes with sequences in memory, or with a list of batches.")
+        raise ValueError(
+            "inputs goes with sequences in memory, a list of batches or a Dask collection. Give it to OnWorkers "
+            'itself, or give each batch of another source as a dict, {"X": X, "inputs": inputs}.'
+        )
     return X
 
 
-def _with_extras(batches: Any, sample_weight: Any, priors: Any, inputs: Any, columns: Any) -> list[Batch]:
+def _with_extras(batches: Any, **extras: Any) -> Any:
     """As in pomegranate, a list of batches takes a list with the weights of each, and likewise priors and inputs."""
-    extras = [[None] * len(batches) if given is None else given for given in (sample_weight, priors, inputs)]
-    if not all(isinstance(given, list | tuple) and len(given) == len(batches) for given in extras):
-        raise ValueError(
-            f"X is a list of {len(batches)} batches, so sample_weight, priors and inputs must be such lists too."
-        )
-    packed: list[Batch] = []
-    for X, *own in zip(batches, *extras, strict=True):
-        packed.append(with_inputs(as_batch(X, None, own[0], own[1], columns, sum(map(len, packed))), own[2]))
-    return packed
+    if not (given := {name: each for name, each in extras.items() if each is not None}):
+        return batches
+    for name, each in given.items():
+        if not isinstance(each, list | tuple) or len(each) != len(batches):
+            raise ValueError(f"X is a list of {len(batches)} batches, so {name} must be such a list too.")
+    return [_opened(item) | {name: each[i] for name, each in given.items()} for i, item in enumerate(batches)]
 
 
 def as_source(

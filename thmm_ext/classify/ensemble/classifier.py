@@ -11,7 +11,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from thmm_ext._labels import encode_known, fit_encoding, reusable
 from thmm_ext.classify.calibration import Calibration, fit_calibration, fit_temperature
-from thmm_ext.classify.ensemble.members import Samples, fit_member, is_ours, member_scores, unfitted
+from thmm_ext.classify.ensemble.members import (
+    Samples,
+    batch_for,
+    fit_member,
+    is_ours,
+    member_scores,
+    takes_inputs,
+    unfitted,
+)
 from thmm_ext.classify.ensemble.named import NamedModels
 from thmm_ext.classify.ensemble.rules import RULES, log_combine
 from thmm_ext.classify.ensemble.weights import apply_weights, fit_weights
@@ -23,6 +31,7 @@ from thmm_ext.classify.sequence.data import concatenated, present
 from thmm_ext.classify.sequence.verification import TrialScores, Verifier
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
+from thmm_ext.inference.inputs import with_inputs
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.training.sources import as_source
 
@@ -60,20 +69,28 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
 
     @atomic
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, dev: Any = None, background: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        inputs: Any = None,
+        dev: Any = None,
+        background: Any = None,
     ) -> Self:
         """Train the models, and fit their weights.
 
         Parameters
         ----------
-        X, y, sample_weight : as in `SequenceClassifier.fit`.
-        dev : a pair (X, y) to fit the weights on. Without one, part of `X` is held out, and the models that
-            help are then trained again on all of it.
+        X, y, sample_weight, inputs : as in `SequenceClassifier.fit`. The inputs go to the models that use any.
+        dev : (X, y) or (X, y, inputs) to fit the weights on. Without it, part of `X` is held out, and the models
+            that help are then trained again on all of it.
         background : goes to each `SequenceClassifier`, and lets the combination verify.
         """
         named, self.rule_ = self._named(), arguments.choice("rule", self.rule, RULES)
         given, rng = self._given_weights(self.rule_), arguments.generator(self.random_state)
-        seed, samples = int(rng.integers(2**31)), Samples(X, sample_weight)
+        self._check_inputs(inputs)
+        seed, samples = int(rng.integers(2**31)), Samples(X, sample_weight, inputs)
         self.classes_, labels = fit_encoding(y, len(samples), samples.weights)
         rows = present(samples.weights, len(samples))
         samples, labels = samples.take(rows), labels[rows]
@@ -111,13 +128,31 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
         return self
 
     @atomic
-    def enroll(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def enroll(self, X: Any, y: Any, sample_weight: Any = None, *, inputs: Any = None) -> Self:
         """Add the new classes in `y` to every model. Weights and calibrations stay as they are."""
-        batch, models = as_batch(X), self._ours().items()
+        self._check_inputs(inputs)
+        batch, models = with_inputs(as_batch(X), inputs), self._ours().items()
         y, sample_weight = reusable(y), reusable(sample_weight)
-        self.models_ = {name: copy.copy(model).enroll(batch, y, sample_weight) for name, model in models}
+        self.models_ = {
+            name: copy.copy(model).enroll(batch_for(model, batch), y, sample_weight) for name, model in models
+        }
         self.classes_ = next(iter(self.models_.values())).classes_
         return self
+
+    def _check_inputs(self, inputs: Any) -> None:
+        if inputs is not None and not any(map(takes_inputs, self._named().values())):
+            raise ValueError("inputs was given, but none of the models uses any. Leave it out.")
+
+    def _with_inputs(self, X: Any, inputs: Any) -> Any:
+        if inputs is None:
+            return X
+        check_is_fitted(self)
+        self._check_inputs(inputs)
+        return (
+            as_source(X, inputs=inputs)
+            if all(map(is_ours, self.models_.values()))
+            else Samples(X, None, inputs)
+        )
 
     def _hold_out(self, samples: Samples, labels: IndexArray, rng: np.random.Generator) -> IndexArray:
         """`validation_fraction` of each class: at least one sample, and never its last."""
@@ -134,10 +169,13 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
         return np.sort(hold_out(np.argsort(places, kind="stable"), labels, quotas))
 
     def _read_dev(self, dev: Any) -> tuple[Samples, IndexArray]:
-        if not isinstance(dev, tuple | list) or len(dev) != 2:
-            raise ValueError("dev must be a pair (X, y).")
+        if not isinstance(dev, tuple | list) or len(dev) not in (2, 3):
+            raise ValueError("dev must be a pair (X, y), or (X, y, inputs).")
         with naming("dev"):
-            return (samples := Samples(dev[0])), encode_known(dev[1], len(samples), self.classes_)
+            self._check_inputs(inputs := dev[2] if len(dev) == 3 else None)
+            return (samples := Samples(dev[0], None, inputs)), encode_known(
+                dev[1], len(samples), self.classes_
+            )
 
     def _set_weights(self, weights: Float64Array) -> None:
         self.weights_ = dict(zip(self._named(), weights.tolist(), strict=True))
@@ -180,10 +218,11 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
         return self.models_
 
     def _trials(self, X: Any) -> TrialScores:
+        self._ours()  # for its error
         return concatenated(list(as_source(X).map(self._trials_of)))
 
     def _trials_of(self, batch: Batch) -> TrialScores:
-        parts = [model._trials(batch) for model in self._ours().values()]
+        parts = [model._trials(batch_for(model, batch)) for model in self._ours().values()]
         weights = np.array([self.weights_[name] or 1.0 for name in self.models_])
         priors = np.maximum(next(iter(self.models_.values())).class_prior_, 1e-300)
         return parts[0]._replace(
@@ -203,7 +242,8 @@ class CombinedClassifier(Verifier, ScoringClassifier, NamedModels):
         return self._combined(X)
 
     def _combined(self, X: Any) -> Float64Array:
-        samples, logs = Samples(X), []
+        self._check_inputs(X.inputs if isinstance(X, Batch) else None)
+        samples, logs = X if isinstance(X, Samples) else Samples(X), []
         for name in self.models_:
             calibration = self.calibrations_[name]
             scores, log_priors = self._member_scores(name, samples, raw=calibration is not None)

@@ -1,6 +1,7 @@
 """Training and scoring one member of a `CombinedClassifier`, whether it is ours or any other estimator."""
 
 import copy
+from dataclasses import replace
 from functools import cache
 from typing import Any, Self
 
@@ -13,8 +14,10 @@ from sklearn.utils.validation import has_fit_parameter
 
 from thmm_ext._labels import encode, read_labels, reusable
 from thmm_ext.classify.sequence.classifier import SequenceClassifier
+from thmm_ext.classify.sequence.per_class import uses_inputs
 from thmm_ext.inference import tables
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
+from thmm_ext.inference.inputs import with_inputs
 from thmm_ext.inference.validation import as_array, as_batch
 from thmm_ext.parameters.probabilities import log
 
@@ -25,12 +28,12 @@ LOG_FLOOR = np.log(1e-4)
 class Samples:
     """Some rows of `X`: as they were given for other estimators, and packed once for ours."""
 
-    def __init__(self, X: Any, sample_weight: Any = None) -> None:
+    def __init__(self, X: Any, sample_weight: Any = None, inputs: Any = None) -> None:
         if isinstance(X, str | bytes | dict) or not (hasattr(X, "__iter__") or isinstance(X, Batch)):
             raise ValueError(f"X must be an array or a list of sequences, not {type(X).__name__}.")
         if tables.is_groupby(X):
-            X = as_batch(X, sample_weight=reusable(sample_weight))
-            sample_weight = X.weights
+            X = with_inputs(as_batch(X, sample_weight=reusable(sample_weight)), inputs)
+            sample_weight, inputs = X.weights, None
         self.X = X = X if hasattr(X, "shape") or isinstance(X, Batch) else list(X)
         shape: Any = getattr(X, "shape", ())
         if isinstance(X, Batch):
@@ -43,7 +46,8 @@ class Samples:
             raise ValueError("X holds no sequences.")
         stand_in = Batch(np.empty((len(self), 1)), np.arange(len(self) + 1))
         self.weights = as_batch(stand_in, sample_weight=reusable(sample_weight)).weights
-        self.rows, self.whole, self._packed = np.arange(len(self)), True, cache(lambda: as_batch(X))
+        self.rows, self.whole = np.arange(len(self)), True
+        self._packed = cache(lambda: with_inputs(as_batch(X), inputs))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -64,8 +68,21 @@ class Samples:
 
     def input_for(self, model: Any) -> Any:
         if isinstance(_unwrapped(model), SequenceClassifier):
-            return self.batch()
+            return batch_for(model, self.batch())
         return self.X if self.whole else _safe_indexing(self.X, self.rows)
+
+
+def takes_inputs(model: Any) -> bool:
+    """Whether an entry of `models`, or a fitted member, is one of ours that depends on inputs."""
+    inner = _unwrapped(model)
+    return is_ours(inner) and uses_inputs(inner.model if isinstance(inner, SequenceClassifier) else inner)
+
+
+def batch_for(model: Any, batch: Batch) -> Batch:
+    """The batch, without inputs that are meant for other members."""
+    return (
+        batch if batch.inputs is None or takes_inputs(model) else replace(batch, inputs=None, input_names=())
+    )
 
 
 def is_ours(model: Any) -> bool:

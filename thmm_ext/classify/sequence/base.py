@@ -1,7 +1,8 @@
 """What classifiers of whole sequences share: classes, priors, and predictions from log scores."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import log_softmax
@@ -12,36 +13,40 @@ from thmm_ext._labels import classes_of, encode, read_labels, reusable
 from thmm_ext.classify.sequence.data import aligned, checked_source, concatenated
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.columns import UNNAMED
+from thmm_ext.inference.inputs import with_inputs
 from thmm_ext.inference.validation import as_batch
+from thmm_ext.models.base import passed_on
+from thmm_ext.training.sources import as_source
 
 
 class ScoringClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that gives each class a log score whose softmax is the posterior."""
 
+    TAKES_INPUTS: ClassVar[bool] = False
     classes_: np.ndarray
     priors: Any = None
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any, *, inputs: Any = None) -> np.ndarray:
         """Return the (sequences,) most probable labels."""
-        best = self._log_scores(X).argmax(axis=1)
+        best = self._log_scores(self._with_inputs(X, inputs)).argmax(axis=1)
         return self.classes_[best]
 
-    def predict_log_proba(self, X: Any) -> Float64Array:
+    def predict_log_proba(self, X: Any, *, inputs: Any = None) -> Float64Array:
         """Return (sequences, classes) log posteriors, in the order of `classes_`."""
-        return log_softmax(self._log_scores(X), axis=1)
+        return log_softmax(self._log_scores(self._with_inputs(X, inputs)), axis=1)
 
-    def predict_proba(self, X: Any) -> Float64Array:
+    def predict_proba(self, X: Any, *, inputs: Any = None) -> Float64Array:
         """Return (sequences, classes) posteriors, in the order of `classes_`."""
-        return np.exp(self.predict_log_proba(X))
+        return np.exp(self.predict_log_proba(X, **passed_on(inputs)))
 
-    def decision_function(self, X: Any) -> Float64Array:
+    def decision_function(self, X: Any, *, inputs: Any = None) -> Float64Array:
         """Return the log posteriors or, for two classes, the (sequences,) log odds of the second."""
-        logs = self.predict_log_proba(X)
+        logs = self.predict_log_proba(X, **passed_on(inputs))
         return logs[:, 1] - logs[:, 0] if logs.shape[1] == 2 else logs
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, inputs: Any = None) -> float:
         """Return the accuracy. A label that training never saw counts as an error."""
-        best = self._log_scores(X).argmax(axis=1)
+        best = self._log_scores(self._with_inputs(X, inputs)).argmax(axis=1)
         right = best == encode(read_labels(y, len(best)), self.classes_)
         return float(np.average(right, weights=reusable(sample_weight)))
 
@@ -49,14 +54,23 @@ class ScoringClassifier(ClassifierMixin, BaseEstimator):
         """(sequences, classes), with a finite maximum in every row."""
         raise NotImplementedError
 
-    def _packed(self, X: Any, sample_weight: Any = None) -> Batch:
+    def _with_inputs(self, X: Any, inputs: Any) -> Any:
+        """`X` in a form that carries its inputs, if it has any."""
+        if inputs is None:
+            return X
+        check_is_fitted(self)
+        return as_source(X, self.n_features_in_, columns=self.columns_ or UNNAMED, inputs=inputs)
+
+    def _packed(self, X: Any, sample_weight: Any = None, inputs: Any = None) -> Batch:
         check_is_fitted(self)
         batch = as_batch(X, self.n_features_in_, reusable(sample_weight), columns=self.columns_ or UNNAMED)
-        return aligned(batch, None, self.columns_)
+        return aligned(with_inputs(batch, inputs), None, self.columns_)
 
     def _map(self, function: Callable[[Batch], Any], X: Any) -> Any:
         """`function` of sequences, or of each batch of a source with the results joined."""
         check_is_fitted(self)
+        if not self.TAKES_INPUTS:
+            function = partial(_without_inputs, type(self).__name__, function)
         return concatenated(
             list(checked_source(X, self.n_features_in_, self.columns_ or UNNAMED).map(function))
         )
@@ -73,6 +87,12 @@ class ScoringClassifier(ClassifierMixin, BaseEstimator):
         order = np.argsort(encode(labels, classes))
         self._set_classes(classes, np.append(self.class_count_, counts)[order])
         return order
+
+
+def _without_inputs(name: str, function: Callable[[Batch], Any], batch: Batch) -> Any:
+    if batch.inputs is not None:
+        raise ValueError(f"A {name} takes no inputs. Leave them out, or add them to X as features.")
+    return function(batch)
 
 
 def _class_priors(priors: Any, classes: np.ndarray, counts: Float64Array) -> Float64Array:

@@ -20,6 +20,7 @@ from thmm_ext.classify.sequence.verification import TrialScores, Verifier, featu
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.inference.columns import Columns
+from thmm_ext.inference.inputs import with_inputs
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models.base import SequenceModel
 from thmm_ext.parameters.probabilities import log
@@ -48,6 +49,8 @@ class SequenceClassifier(Verifier, ScoringClassifier):
     background_ : the UBM, or None.
     """
 
+    TAKES_INPUTS = True
+
     def __init__(
         self,
         model: Any,
@@ -64,26 +67,29 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         self.adapt, self.relevance, self.adapt_iterations = adapt, relevance, adapt_iterations
         self.shared_codebook, self.calibration = shared_codebook, calibration
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, background: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, inputs: Any = None, background: Any = None
+    ) -> Self:
         """Train on sequences in memory.
 
         Parameters
         ----------
         X : a list of (frames, features) sequences, or a (sequences, frames, features) array.
         y, sample_weight : (sequences,) labels and weights. A sequence of weight 0 counts as absent.
+        inputs : covariates in the form of `X`, for a `model` that uses them. Other methods take them too.
         background : a trained UBM, sequences to train one on in place of `X`, or True for a sample of `X`.
         """
-        batch = aligned(as_batch(X, sample_weight=reusable(sample_weight)), None, _columns_of(background))
-        return self._fit(from_labels(batch, y), background)
+        batch = with_inputs(as_batch(X, sample_weight=reusable(sample_weight)), inputs)
+        return self._fit(from_labels(aligned(batch, None, _columns_of(background)), y), background)
 
     def fit_batches(self, sources: Mapping[Any, Any], *, background: Any = None) -> Self:
         """Train on a corpus larger than memory. `sources` maps each label to its batches, or its sequences."""
         return self._fit(from_sources(sources, _columns_of(background)), background)
 
     @atomic
-    def enroll(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def enroll(self, X: Any, y: Any, sample_weight: Any = None, *, inputs: Any = None) -> Self:
         """Add the new classes in `y`. The UBM and the other classes' models stay as they are."""
-        data = from_labels(self._packed(X, sample_weight), y)
+        data = from_labels(self._packed(X, sample_weight, inputs), y)
         order = self._add_classes(data.names, data.counts)
         self._check_arguments()
         if (self.adapt or self.shared_codebook) and self.background_ is None:
@@ -99,6 +105,7 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         y: Any,
         sample_weight: Any = None,
         *,
+        inputs: Any = None,
         iterations: int = mmi.ITERATIONS,
         scale: float | None = None,
         parts: Any = mmi.PARTS,
@@ -114,7 +121,7 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         scale : the acoustic scale. By default it makes the median margin between the top two classes 4 nats.
         parts : what to update, named as in `adapt`.
         """
-        batch = self._packed(X, sample_weight)
+        batch = self._packed(X, sample_weight, inputs)
         batch, labels = weighted(batch, encode_known(y, len(batch), self.classes_))
         scale = self._train_mmi(batch, labels, iterations, scale, parts)
         self.threshold_, self.out_of_set_ = None, None
@@ -128,20 +135,20 @@ class SequenceClassifier(Verifier, ScoringClassifier):
         # Models trained on much less than these were would say little about them.
         return self._cross_validate(data, train) if (2 * data.counts >= self.class_count_).all() else self
 
-    def calibrate(self, X: Any, y: Any) -> Self:
+    def calibrate(self, X: Any, y: Any, *, inputs: Any = None) -> Self:
         """Fit the temperature of `predict_proba` on held-out sequences."""
-        scored = self._possible(X)
+        scored = self._possible(self._with_inputs(X, inputs))
         labels = encode_known(y, len(scored.scores), self.classes_)
         self.calibration_ = fit_calibration(scored.scores, scored.lengths, labels, log(self.class_prior_))
         return self
 
-    def log_likelihoods(self, X: Any) -> Float64Array:
+    def log_likelihoods(self, X: Any, *, inputs: Any = None) -> Float64Array:
         """Return (sequences, classes) log-likelihoods, without priors or calibration."""
-        return self._scored(X).scores
+        return self._scored(self._with_inputs(X, inputs)).scores
 
-    def verification_scores(self, X: Any, claims: Any = None) -> Float64Array:
+    def verification_scores(self, X: Any, claims: Any = None, *, inputs: Any = None) -> Float64Array:
         """Return per-frame log-likelihood ratios of class to UBM, in the shape that `verify` gives."""
-        return self._claimed(self._trials(X).ratios, claims)
+        return self._claimed(self._trials(self._with_inputs(X, inputs)).ratios, claims)
 
     @atomic
     def _fit(self, data: ClassData, background: Any) -> Self:

@@ -71,6 +71,10 @@ def holds_symbols(model: Any) -> bool:
     return _record(model).root.has("symbols")
 
 
+def uses_inputs(model: Any) -> bool:
+    return bool(_record(model).input_choices)
+
+
 def order_of(model: Any) -> int:
     """The most earlier frames that any emission of the model depends on."""
     return getattr(_record(model), "order", 0)

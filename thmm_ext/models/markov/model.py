@@ -9,6 +9,7 @@ from pomegranate.hmm import DenseHMM, SparseHMM
 from pomegranate.markov_chain import MarkovChain
 
 from thmm_ext.emissions import stock
+from thmm_ext.emissions.families.regression.emission import Regression
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.inference import arguments
 from thmm_ext.inference.batch import FLOAT64, Batch, PerFrame
@@ -464,6 +465,8 @@ def _posterior(network: Network, batch: Batch, keep: Any, dtype: np.dtype | None
 def _kind(part: Any) -> str:
     if isinstance(part, GeneralMixtureModel):
         return f"{'chain' if getattr(part, 'temporal', False) else 'mixture'} of {part.k}"
+    if isinstance(part, Regression):
+        return f"{part.family} Regression"
     name = "Normal" if isinstance(part, torch.nn.ModuleList) else type(part).__name__
     return f"{part.covariance_type} {name}" if hasattr(part, "covariance_type") else name
 

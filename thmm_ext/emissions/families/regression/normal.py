@@ -108,6 +108,9 @@ class NormalRegressions(OnInputs, Regressions):
         slopes = np.concatenate([new[name] for name in self.SLOPES], axis=2)
         _, mean, spread, rounding = _errors(statistics, new["intercept"], slopes)
         covs: Any = spread[:, p:, p:] + mean[:, p:, None] * mean[:, None, p:]
+        np.maximum(
+            diagonals(covs), rounding, out=diagonals(covs)
+        )  # or a close fit would pass for constant data
         responses = mean[:, p:] + new["intercept"] + apply(slopes, mean[:, :p])
         covs = self._floored((covs + covs.mT) / 2, counts, responses, rounding, update.strict)
         new["covs"] = self.blend("covs", covs if self.covs.ndim == 3 else diagonals(covs))
