@@ -23,8 +23,8 @@ from thmm_ext.testing import check_emission
 QUICK = {"n_init": 1, "max_iter": 4, "tol": None, "random_state": 0}
 
 
-def untrained(family="poisson", inputs=True, n=2):
-    return te.TemporalHMM([te.Regression(family, inputs) for _ in range(n)], **QUICK)
+def untrained(family="poisson", inputs=True, n=2, **options):
+    return te.TemporalHMM([te.Regression(family, inputs) for _ in range(n)], **QUICK, **options)
 
 
 def sequences(family="poisson"):
@@ -48,9 +48,9 @@ def table():
 )
 def test_sources_give_the_model_of_the_same_data_in_memory(split):
     X, U = sequences()
-    expected, (source, inputs) = untrained().fit(X, inputs=U), split(X, U)
+    expected, (source, inputs) = untrained(transition_inputs=[1]).fit(X, inputs=U), split(X, U)
     with dask.config.set(scheduler="synchronous"):
-        model = untrained().fit(source, inputs=inputs)
+        model = untrained(transition_inputs=[1]).fit(source, inputs=inputs)
         assert_allclose(model.log_probability(source, inputs=inputs), expected.log_probability(X, inputs=U))
         assert model.bic(source, inputs=inputs) == approx(expected.bic(X, inputs=U))
 
@@ -106,6 +106,17 @@ def test_samples_follow_their_own_inputs():
     assert_allclose(torch.cat(model.sample(2, inputs=[U[0, :2], U[1]]))[:, 0], [0, 1, 3, 4, 5], atol=1e-8)
 
 
+@pytest.mark.parametrize("family", ["normal", "gamma"])
+def test_gradients_reach_the_inputs(family):
+    model, (x, U) = chain(family), data(family, 5)
+    U = torch.tensor(U, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda U: model.log_probability(x, inputs=U), U)
+    pieces = [x[:2], x[2:]]
+    assert torch.autograd.gradcheck(lambda U: model.log_probability(pieces, inputs=[U[:2], U[2:]]), U)
+    with pytest.raises(ValueError, match="Only emissions give a gradient"):
+        chain(family, transition_inputs=True, **QUICK).fit(x, inputs=U).log_probability(x, inputs=U)
+
+
 def test_choose_size_passes_inputs_on():
     X, U = sequences()
     choice = te.choose_size(lambda n: untrained(n=n), [1, 2], X, inputs=U)
@@ -159,7 +170,7 @@ def test_a_combination_gives_inputs_to_the_models_that_use_them(foreign):
 
 def test_what_cannot_take_inputs_refuses_them():
     for convert in (te.to_pomegranate, lambda model: te.to_pgmpy(model, 3)):
-        with pytest.raises(ValueError, match="depends on inputs"):
+        with pytest.raises(ValueError, match=r"depends? on inputs"):
             convert(chain("normal"))
     X, y, U = classes(4, 20, 0)
     with pytest.raises(ValueError, match="takes no inputs"):

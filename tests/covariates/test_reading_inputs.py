@@ -65,7 +65,7 @@ def test_columns_go_by_the_names_seen_at_fit():
         (TABLE[["y", "v"]], "no column 'u'"),
         (TABLE.replace(4.0, np.nan), r"sequence 1 \(group 'b'\), frame 1: the input column 'u' is NaN"),
         (TABLE.replace(8.0, np.inf), r"sequence 0 \(group 'a'\), frame 2: the input column 'u' is inf"),
-        (TABLE.assign(u="text"), "column 'u' is NaN, or not a number"),
+        (TABLE.assign(u="text"), "column 'u' is NaN, absent or not a number"),
     ],
 )
 def test_bad_inputs_are_named(inputs, message):

@@ -27,7 +27,9 @@ class Window(NamedTuple):
         lags, positions = np.arange(1, order + 1), batch.positions()
         rows = np.where(positions[:, None] >= lags, np.arange(len(frames))[:, None] - lags, -1)
         past = torch.nn.functional.pad(frames, (0, 0, 0, 1), value=math.nan)[rows]
-        inputs = None if batch.inputs is None else torch.tensor(batch.inputs)
+        inputs = batch.tracked_inputs
+        if inputs is None and batch.inputs is not None:
+            inputs = torch.tensor(batch.inputs)
         return cls(frames, past, True, inputs, batch.input_names)
 
     def take(self, rows: torch.Tensor) -> "Window":

@@ -50,6 +50,15 @@ def tracked_frames(X: Any, batch: Batch) -> torch.Tensor:
     return torch.where(frames.isnan(), frames, torch.cat(parts))
 
 
+def with_tracked_inputs(batch: Batch, inputs: Any) -> Batch:
+    """The batch, joined to the graph of the tensors that its inputs were packed from."""
+    assert batch.inputs is not None
+    whole = isinstance(inputs, torch.Tensor)
+    return replace(
+        batch, tracked_inputs=tracked_frames(inputs, replace(batch, frames=batch.inputs, stacked=whole))
+    )
+
+
 def _signed(gradient: torch.Tensor, scores: Float64Array) -> Iterator[tuple[float, Float64Array]]:
     """The gradient as factors times weights from 0 to 1, which is what an E-step takes."""
     given = np.where(scores > -np.inf, gradient.numpy(force=True), 0.0)

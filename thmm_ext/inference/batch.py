@@ -51,6 +51,9 @@ class Batch:
     inputs: Float64Array | None = None  # (frames, columns): covariates, of which a model may use only some
     input_names: InputNames = ()
     input_gaps: frozenset[str] = frozenset()  # the columns of `inputs` that may not be finite throughout
+    tracked_inputs: torch.Tensor | None = (
+        None  # `inputs` with the caller's graph, while a score is differentiated
+    )
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -102,7 +102,7 @@ def require_finite(batch: Batch, columns: list[int]) -> None:
         frame, column = wrong[0, 0], columns[wrong[0, 1]]
         value = batch.inputs[frame, column]
         cause = (
-            "is NaN, or not a number. Fill it in or leave the frame out; code text or categories with "
+            "is NaN, absent or not a number. Fill it in or leave the frame out; code text or categories with "
             "pandas.get_dummies"
             if np.isnan(value)
             else f"is {value}. Inputs must be finite, and at most {LARGEST:g} in size"

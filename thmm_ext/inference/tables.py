@@ -228,11 +228,14 @@ def inputs_by_row(table: Any, index: Any, owner: str) -> tuple[Float64Array, Inp
     if index is not None and not table.index.equals(index):
         table = table.iloc[_rows_of(table, index, owner)]
     table = table.to_frame() if table.ndim == 1 else table
+    names = tuple(map(str, table.columns))
+    if all(map(_is_plain, table.dtypes)):
+        return table.to_numpy(np.float64), names
     values = np.full(table.shape, np.nan)
     for i, (_, column) in enumerate(table.items()):
         if _is_plain(column.dtype) or pd.api.types.infer_dtype(column) in NUMBERS:
             values[:, i] = column.to_numpy(np.float64, na_value=np.nan)
-    return values, tuple(map(str, table.columns))
+    return values, names
 
 
 def rows_onward(table: Any, index: Any, steps: int, owner: str) -> Any:

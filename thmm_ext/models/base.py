@@ -18,7 +18,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from thmm_ext.emissions.own_parameters import own_parameters
 from thmm_ext.emissions.stock import Distribution
 from thmm_ext.inference import arguments
-from thmm_ext.inference.autograd import requires_grad
+from thmm_ext.inference.autograd import requires_grad, with_tracked_inputs
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.columns import UNNAMED, Columns, InputNames, symbol_columns
 from thmm_ext.inference.inputs import conformed, extended, frames_to_come, with_inputs
@@ -182,11 +182,8 @@ class SequenceModel(Distribution):
         """The record, `X`, and `X` with `steps` missing frames after each sequence and with the inputs of all."""
         reader = self._current()
         batch = as_batch(X, reader.parameters.n_features, columns=self.columns or UNNAMED)
-        return (
-            (parameters := self._require(reader)),
-            batch,
-            parameters.checked(extended(batch, steps, inputs)),
-        )
+        parameters = self._require(reader)
+        return parameters, batch, parameters.checked(extended(batch, steps, inputs))
 
     def _to_come(self, n: int, length: int | None, inputs: Any) -> Batch | None:
         """The checked inputs of n sequences to sample, or None for a model that uses none."""
@@ -247,6 +244,10 @@ class SequenceModel(Distribution):
             return torch.from_numpy(np.concatenate(list(X.map(partial(_checked_score, self._record())))))
         parameters, batch = self._checked(X, priors, inputs, reader := self._current())
         scores = parameters.score(batch)  # this also checks the parameters, and the frames against them
+        if inputs is not None and torch.is_grad_enabled() and requires_grad(inputs):
+            if parameters.root.has("transition_inputs") or parameters.root.has("observation_inputs"):
+                raise ValueError("Only emissions give a gradient by their inputs. Pass inputs.detach().")
+            return parameters.tracked(reader.tensors(), X, with_tracked_inputs(batch, inputs))
         if torch.is_grad_enabled() and (reader.wants_gradient() or requires_grad(X)):
             return parameters.tracked(reader.tensors(), X, batch)
         return batch.tensor(scores)

@@ -119,7 +119,7 @@ def to_pomegranate(model: Any) -> DenseHMM | GeneralMixtureModel:
     if not isinstance(model, TemporalHMM | TemporalGMM):
         raise ValueError(f"pomegranate has no model like a {type(model).__name__}.")
     if model._record().input_choices:
-        raise ValueError("This model depends on inputs, which no stock model takes.")
+        raise ValueError("Parts of this model depend on inputs, which no stock model takes.")
     model._record().network()
     model, done = copied(model), dict[int, Any]()
     if isinstance(model, TemporalGMM):

@@ -20,9 +20,8 @@ from thmm_ext.parameters.record import Node, Parameters, Scope
 class OnInputs(Family):
     """A linear predictor, `intercept` + `coefficients` @ inputs."""
 
-    SLOPES: ClassVar[tuple[str, ...]] = (
-        "coefficients",
-    )  # the parameters that multiply regressors, in their order
+    # The parameters that multiply regressors, in their order.
+    SLOPES: ClassVar[tuple[str, ...]] = ("coefficients",)
     intercept: Float64Array
     coefficients: Float64Array
     fixed_inputs: Frames | None = None  # the one frame that `linear_forms` are for

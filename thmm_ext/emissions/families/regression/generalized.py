@@ -24,9 +24,7 @@ from thmm_ext.parameters.domains import REAL
 from thmm_ext.parameters.record import Node, Parameters
 from thmm_ext.parameters.update import Rule, Update
 
-FLATTEST = (
-    1e-12  # a frame's least curvature, which keeps the fit finite where an input separates the outcomes
-)
+FLATTEST = 1e-12  # a frame's least curvature: it keeps a fit finite where an input separates the outcomes
 BLOCK = 1 << 20  # numbers in the products of regressors that are held at once
 
 
@@ -164,11 +162,8 @@ class GeneralizedRegressions(OnInputs, InTorch):
 
     def window(self, frames: Frames) -> Window:
         assert frames.inputs is not None
-        return (
-            super()
-            .window(frames)
-            ._replace(inputs=torch.tensor(frames.inputs), input_names=frames.input_names)
-        )
+        inputs = torch.from_numpy(np.require(frames.inputs, requirements="W"))
+        return super().window(frames)._replace(inputs=inputs, input_names=frames.input_names)
 
     def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
         predictors = self._predictors(

@@ -88,9 +88,8 @@ class GammaRegressions(GeneralizedRegressions):
         return (kernel + constant - logs).masked_fill(x == 0, -math.inf)
 
     def expanded(self, x: Float64Array, predictors: Float64Array) -> tuple[Any, Any, Any]:
-        ratios = (
-            np.minimum(np.log(np.where(x > 0, x, 1))[..., None] - predictors, FARTHEST) * (x > 0)[..., None]
-        )
+        logs = np.log(np.where(x > 0, x, 1))[..., None]
+        ratios = np.minimum(logs - predictors, FARTHEST) * (x > 0)[..., None]
         return (excess := np.expm1(ratios)), excess[..., None] + 1, (excess - ratios)[..., 0]
 
     def safe_share(self, sums: Expansion, change: Float64Array) -> Float64Array:

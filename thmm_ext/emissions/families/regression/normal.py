@@ -69,10 +69,8 @@ class NormalRegressions(OnInputs, Regressions):
 
     def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
         density = full_log_density if self.covs.ndim == 3 else diagonal_log_density
-        slopes, regressors = (
-            torch.cat([parameters[name] for name in self.SLOPES], dim=2),
-            self.regressors(window),
-        )
+        slopes = torch.cat([parameters[name] for name in self.SLOPES], dim=2)
+        regressors = self.regressors(window)
         centre = regressors[:1].detach()
         columns = [
             density(window.values, (regressors - centre) @ own.T + (centre @ own.T + intercept), covs)
