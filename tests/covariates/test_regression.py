@@ -189,6 +189,17 @@ def test_with_ties_or_freezing_the_fit_is_a_maximum_in_the_rest(family, name, ho
             assert parameter.grad.abs().max() < 1e-4
 
 
+def test_the_search_with_shared_slopes_does_not_depend_on_the_inputs_origin():
+    x, U = data("poisson", 120)
+
+    def reached(inputs):
+        states = [te.Regression("poisson", coefficients=[0.8, -0.5]), te.Regression("poisson")]
+        states[1].coefficients = states[0].coefficients
+        return te.TemporalHMM(states, random_state=0).fit(x, inputs=inputs).score(x, inputs=inputs)
+
+    assert reached(U + 2000) == approx(reached(U), abs=0.01)
+
+
 def test_switching_regression_reaches_the_maximum_of_statsmodels():
     x, U = data("normal", 300)
     theirs = sm.tsa.MarkovRegression(x, 2, exog=U, switching_variance=True)

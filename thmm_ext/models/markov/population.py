@@ -141,8 +141,12 @@ class SideBySide(Population[Any]):
         """One M-step from the frames' weights and the chains' counts. The `held` slots stay."""
         update = Update(self.all)
         update.strict = True
-        sums = self.emissions.accumulate(None, frames, weights)
-        self.emissions.collect(self.emissions.statistics(sums, FLOAT64), update)
+        emissions = self.emissions
+        if held and self.all.root.has("inputs"):  # an intercept must suit the coefficients that stay
+            frozen = self.all.with_inertia(lambda i, slot: 1.0 if i in held else slot.inertia)
+            emissions = emission_set(frozen.root.parts, emissions.names, frozen)
+        sums = emissions.accumulate(None, frames, weights)
+        emissions.collect(emissions.statistics(sums, FLOAT64), update)
         self._collect(firsts, moves, update)
         new = update.finish()
         self._load(new.replace({slot: self.all.values[slot] for slot in held}) if held else new)
