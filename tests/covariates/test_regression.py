@@ -200,6 +200,15 @@ def test_the_search_with_shared_slopes_does_not_depend_on_the_inputs_origin():
     assert reached(U + 2000) == approx(reached(U), abs=0.01)
 
 
+@pytest.mark.parametrize("kind", [te.TemporalHMM, te.TemporalGMM])
+def test_one_start_tells_apart_states_that_differ_only_in_their_slopes(kind):
+    u, noise = np.random.default_rng(0).standard_normal((2, 2000))
+    x = np.where(np.arange(2000) // 100 % 2, u, -u) + 0.5 * noise
+    model = kind([te.Regression(), te.Regression()], n_init=1, max_iter=5, tol=None, random_state=0)
+    slopes = [state.coefficients.item() for state in model.fit(x, inputs=u).distributions]
+    assert sorted(slopes) == approx([-1, 1], abs=0.1)
+
+
 def test_switching_regression_reaches_the_maximum_of_statsmodels():
     x, U = data("normal", 300)
     theirs = sm.tsa.MarkovRegression(x, 2, exog=U, switching_variance=True)

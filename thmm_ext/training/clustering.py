@@ -13,6 +13,7 @@ from thmm_ext.parameters.record import Node
 
 WILD = 30  # times the range of the middle nine tenths of the values
 WINDOW = 9  # frames
+PAIRED = 8  # features, and inputs, whose products are clustered
 SKETCH = 24  # columns that stand for all symbols and pairs of symbols
 
 
@@ -69,6 +70,14 @@ def windows_of(batch: Batch, symbols: bool, rng: np.random.Generator) -> FloatAr
     traits = np.hstack([points, np.log(np.abs(points) + 0.1), np.log(np.abs(steps) + 0.1), turns])
     traits -= traits.mean(axis=0)
     return uniform_filter1d(traits / (traits.std(axis=0) + 1e-6), WINDOW, axis=0)
+
+
+def slopes_of(batch: Batch, inputs: FloatArray) -> FloatArray:
+    """How the frames follow the inputs in each one's neighbourhood, beyond how they do throughout."""
+    x, u = points_of(batch)[:, :PAIRED], points_of(replace(batch, frames=inputs, gaps=False))[:, :PAIRED]
+    errors = x - u @ np.linalg.lstsq(u, x, rcond=1e-5)[0]
+    products = (errors[:, :, None] * u[:, None]).reshape(len(x), -1)
+    return uniform_filter1d(products / (products.std(axis=0) + 1e-6), WINDOW, axis=0)
 
 
 def cluster(points: FloatArray, k: int, rng: np.random.Generator) -> IndexArray:

@@ -7,9 +7,9 @@ from scipy.optimize import linear_sum_assignment
 
 from thmm_ext.emissions.emission_set import emission_set
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.inference.batch import FLOAT64, Batch, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Batch, FloatArray, IndexArray
 from thmm_ext.models.markov.parameters import MarkovParameters
-from thmm_ext.training.clustering import cluster, windows_of
+from thmm_ext.training.clustering import cluster, slopes_of, windows_of
 from thmm_ext.training.convergence import Stopping
 from thmm_ext.training.effort import AUTO, Effort
 from thmm_ext.training.em import Record, run_em
@@ -32,9 +32,19 @@ def guesses(parameters: MarkovParameters, starter: Starter, by_window: bool) -> 
         known = np.full(len(batch.frames), -1)
     symbols = parameters.root.has("symbols")
     kinds = [True, True] if symbols else [False, True] if by_window and n > 1 else [False]
-    for windows in kinds[:1] if _will_be_searched(parameters, batch) else kinds:
-        labels = cluster(windows_of(starter.traits, symbols, rng) if windows else starter.points, n, rng)
-        yield np.where(known >= 0, known, _matched(parameters, batch, labels, known)[labels])
+    searched = _will_be_searched(parameters, batch)
+
+    def clustered(points: FloatArray) -> IndexArray:
+        labels = cluster(points, n, rng)
+        return np.where(known >= 0, known, _matched(parameters, batch, labels, known)[labels])
+
+    for windows in kinds[:1] if searched else kinds:
+        yield clustered(windows_of(starter.traits, symbols, rng) if windows else starter.points)
+    if (
+        parameters.root.has("inputs") and n > 1 and not searched
+    ):  # states may differ in nothing but their slopes
+        choice = next(filter(None, (node.settings.get("inputs") for node in parameters.root.walk())))
+        yield clustered(slopes_of(starter.traits, batch.chosen(choice)))
 
 
 def _will_be_searched(parameters: MarkovParameters, batch: Batch) -> bool:
