@@ -106,13 +106,13 @@ class Leaves(Composite):
             self.groups[name] = kind([node for node, _ in uses.values()], own_names, parameters)
             self.routes[name] = np.array(columns), np.array(theirs)
         # Beside a mass at 0, a density has no share of the exact zeros: comparing the two would depend on the units.
-        self.yielding: list[int] = []
+        self.yielding: Any = None
         if any(node.settings.get("mass_at_zero") for node in nodes):
             continuous = [
                 not any(part.kind.DISCRETE for part in node.walk()) and "module" not in node.settings
                 for node in nodes
             ]
-            self.yielding = np.flatnonzero(np.repeat(continuous, [node.size for node in nodes])).tolist()
+            self.yielding = np.flatnonzero(np.repeat(continuous, [node.size for node in nodes]))
 
     def holds_in_float32(self, largest: float) -> bool:
         return all(group.holds_in_float32(largest) for group in self.groups.values())
@@ -124,7 +124,7 @@ class Leaves(Composite):
         out = widened(np.zeros((len(frames), self.n_columns), dtype), dtype, stride)
         for name, (columns, theirs) in self.routes.items():
             out[:, columns] = self.groups[name].evaluate(frames, dtype, 0).take(theirs, axis=1)
-        if self.yielding:
+        if self.yielding is not None:
             out[np.ix_(_are_zero(frames.values), self.yielding)] = -np.inf
         return out
 
@@ -148,7 +148,7 @@ class Leaves(Composite):
         out = torch.zeros(len(window.values), self.n_columns, dtype=torch.float64)
         for name, (columns, theirs) in self.routes.items():
             out[:, columns] = self.groups[name].tracked(tensors, window)[:, theirs]
-        if self.yielding:
+        if self.yielding is not None:
             out[np.ix_(np.flatnonzero(_are_zero(window.values.numpy(force=True))), self.yielding)] = -np.inf
         return out
 
