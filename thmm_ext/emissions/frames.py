@@ -30,6 +30,7 @@ class Frames:
     memo: dict[Any, Any] = field(default_factory=dict)  # work that densities and statistics share
     inputs: Float64Array | None = None  # (frames, columns)
     input_names: InputNames = ()
+    past_inputs: Any = None  # (rows, order) -> (rows, order, columns), latest first, or NaN
 
     def __len__(self) -> int:
         return len(self.values)
@@ -44,11 +45,12 @@ class Frames:
             lambda row: batch.place(start + row),
             inputs=None if batch.inputs is None else batch.inputs[start:end],
             input_names=batch.input_names,
+            past_inputs=lambda rows, order: _past_inputs(batch, start + rows, order),
         )
 
     def take(self, rows: IndexArray) -> "Frames":
         # Not `self`, whose memo may hold the result: that cycle would keep every batch until a collection.
-        past, place = self.past, self.place
+        past, place, past_inputs = self.past, self.place, self.past_inputs
         return Frames(
             self.values.take(rows, axis=0),
             self.gaps,
@@ -56,6 +58,7 @@ class Frames:
             lambda row: place(rows[row]),
             inputs=None if self.inputs is None else self.inputs.take(rows, axis=0),
             input_names=self.input_names,
+            past_inputs=lambda own, order: past_inputs(rows[own], order),
         )
 
     def feature(self, i: int) -> "Frames":
@@ -81,6 +84,11 @@ class Frames:
         """(frames, chosen): the inputs that one emission uses."""
         assert self.inputs is not None
         return self.inputs.take(input_indices(choice, self.input_names), axis=1)
+
+    def chosen_before(self, choice: InputChoice, order: int) -> Float64Array:
+        """(frames, order, chosen): those of the earlier frames, latest first, or NaN."""
+        earlier = self.past_inputs(np.arange(len(self)), order)
+        return earlier.take(input_indices(choice, self.input_names), axis=2)
 
     def moments(self) -> tuple[Float64Array, Float64Array]:
         if "moments" not in self.memo:
@@ -118,4 +126,16 @@ def _past(batch: Batch, start: int, stop: int, order: int) -> FloatArray:
         if batch.before is not None:
             known = min(depth, order - position)
             past[rows, position : position + known] = batch.before[sequences[inside], :known]
+    return past
+
+
+def _past_inputs(batch: Batch, rows: IndexArray, order: int) -> Float64Array:
+    assert batch.inputs is not None
+    sequences = np.searchsorted(batch.offsets, rows, side="right") - 1
+    earlier = rows[:, None] - np.arange(1, order + 1)
+    past, beyond = batch.inputs[np.maximum(earlier, 0)], batch.offsets[sequences, None] - 1 - earlier
+    past[beyond >= 0] = np.nan
+    if (before := batch.inputs_before) is not None:
+        known = (beyond >= 0) & (beyond < before.shape[1])
+        past[known] = before[sequences[known.nonzero()[0]], beyond[known]]
     return past

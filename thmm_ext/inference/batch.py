@@ -54,6 +54,7 @@ class Batch:
     tracked_inputs: torch.Tensor | None = (
         None  # `inputs` with the caller's graph, while a score is differentiated
     )
+    inputs_before: Float64Array | None = None  # (sequences, depth, columns): those of the frames `before`
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -104,6 +105,7 @@ class Batch:
             priors=None if self.priors is None else self.priors[rows],
             inputs=None if self.inputs is None else self.inputs.take(rows, axis=0),
             before=None if self.before is None else self.before[sequences],
+            inputs_before=None if self.inputs_before is None else self.inputs_before[sequences],
             numbers=np.asarray(sequences) if self.numbers is None else self.numbers[sequences],
             layout=None,
         )

@@ -99,6 +99,11 @@ KINDS = {
         "training inertia frozen check_data family inputs covariance_type n_symbols",
         parameters="intercept coefficients covs shapes",
     ),
+    "lagged-regression": Kind(
+        ".emissions.families.regression.emission:LaggedRegression",
+        "training inertia frozen check_data family inputs covariance_type n_symbols order centered",
+        parameters="intercept lags coefficients covs",
+    ),
     "temporal-categorical": Kind(
         ".emissions.families.symbols.chain:TemporalCategorical", _SYMBOLS, "edges starts priors"
     ),

@@ -37,7 +37,7 @@ from thmm_ext.training.adaptation import RELEVANCE, MaximumAPosteriori, held_par
 from thmm_ext.training.convergence import History
 from thmm_ext.training.effort import AUTO
 from thmm_ext.training.em import Trainable
-from thmm_ext.training.sources import InMemory, Source, as_source, count_frames, sequences_or_source
+from thmm_ext.training.sources import InMemory, Source, as_source, sequences_or_source
 
 
 def _or_auto(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
@@ -265,9 +265,11 @@ class SequenceModel(Distribution):
         return 2 * self.n_parameters - 2 * self.score(X, **passed_on(inputs))
 
     def bic(self, X: Any, *, inputs: Any = None) -> float:
-        """The Bayesian information criterion on `X`, counting each frame as an observation; lower is better."""
-        frames = count_frames(source := as_source(X, self.d, None, None, self.columns or UNNAMED, inputs))[0]
-        return self.n_parameters * math.log(frames) - 2 * self.score(source)
+        """The Bayesian information criterion on `X`; lower is better. Each frame is an observation, unless the
+        likelihood is conditional on it."""
+        source = as_source(X, self.d, None, None, self.columns or UNNAMED, inputs)
+        frames = sum(source.map(self._record().n_observations))
+        return self.n_parameters * math.log(max(frames, 1)) - 2 * self.score(source)
 
     def summary(
         self,

@@ -139,6 +139,11 @@ class TemporalGMM(MarkovModel, GeneralMixtureModel):
     def _describe(self, reader: Reader, settings: dict[str, Any]) -> None:
         root = TemporalMixtures.read(self, reader, Scope(), settings["estimator"] == "posterior-product")
         root.settings.update(settings)
+        if root.has("centered"):
+            raise ValueError(
+                "A centered regression uses the means of the other states of its TemporalHMM, so it cannot be a "
+                "component of a mixture."
+            )
         reader.finish(MixtureParameters, root, self.d, reader.get(self, "columns"))
 
     def stream(self) -> Stream:

@@ -173,6 +173,10 @@ class Trainable(Parameters):
         statistics["frames"] = batch.weighted_frames
         return scores, statistics
 
+    def n_observations(self, batch: Batch) -> int:
+        """How many frames there are, less any that the likelihood is conditional on."""
+        return len(batch.frames)
+
     def weighted_score(self, batch: Batch) -> float:
         return weighted_sum(self.score(self.checked(batch)), batch)
 

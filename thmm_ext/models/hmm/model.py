@@ -12,6 +12,7 @@ from thmm_ext.emissions import stock
 from thmm_ext.emissions.families.symbols.chain import TemporalCategorical
 from thmm_ext.inference import arguments, autograd
 from thmm_ext.inference.batch import Batch, Float64Array, PerFrame
+from thmm_ext.inference.columns import input_choice
 from thmm_ext.inference.inputs import conformed, with_inputs
 from thmm_ext.inference.validation import as_batch, as_log_densities
 from thmm_ext.models.gmm import TemporalGMM, gaussians
@@ -19,6 +20,7 @@ from thmm_ext.models.hmm import dense
 from thmm_ext.models.hmm.durations import as_durations, tracked_starts
 from thmm_ext.models.hmm.parameters import HMMParameters
 from thmm_ext.models.hmm.stationary import require_endless
+from thmm_ext.models.hmm.switching.states import TERMS, regressions, switching_terms
 from thmm_ext.models.markov import estimators, sampling
 from thmm_ext.models.markov.model import MarkovModel
 from thmm_ext.models.markov.network import Network
@@ -155,6 +157,53 @@ class TemporalHMM(MarkovModel, DenseHMM):
         ]
         model = cls(states, topology=topology, **options)
         model._factory = "discrete", {"n_states": n_states, "n_symbols": n_symbols, "temporal": temporal}
+        return model
+
+    @classmethod
+    def regression(
+        cls,
+        n_states: int,
+        order: int = 0,
+        inputs: Any = None,
+        switching: Any = TERMS,
+        centered: bool = False,
+        covariance_type: str = "diag",
+        **options: Any,
+    ) -> Self:
+        """A Markov-switching Gaussian regression on the last `order` frames and on inputs.
+
+        The likelihood is conditional on each sequence's first `order` frames, and on those that follow a missing
+        value: they have the density 1 in every state, and NaN residuals.
+
+        Parameters
+        ----------
+        n_states, order : the numbers of states, and of earlier frames to regress on.
+        inputs : the names or numbers of the columns of `inputs=` to regress on, or True for all.
+        switching : which of "intercept", "lags", "inputs" and "variance" differ by state. The rest are shared.
+        centered : Hamilton's form. `intercept + coefficients @ inputs` is then a state's mean, and `lags` multiplies
+            the earlier frames less their own states' means. A frame costs n_states ** (2 * order + 2) operations.
+        covariance_type : "diag" or "full", for the noise of several features.
+
+        Returns
+        -------
+        A model whose `distributions` have `intercept` (d,), `lags` (d, order * d), latest first, `coefficients`
+        (d, inputs) and `covs`. With neither lags nor inputs they are Normals, whose intercepts are their `means`.
+
+        Examples
+        --------
+        >>> TemporalHMM.regression(2, order=4, centered=True, switching=["intercept"], starts="stationary")
+        """
+        n = arguments.count("n_states", n_states)
+        terms: dict[str, Any] = {
+            "order": arguments.count("order", order, least=0),
+            "inputs": input_choice("inputs", inputs),
+            "switching": switching_terms(switching),
+            "centered": bool(centered),
+            "covariance_type": covariance_type,
+        }
+        model = cls(regressions(n, **terms), **options)
+        model._factory = "regression", {"n_states": n} | terms
+        model._read()  # which refuses what a centered model cannot do or hold
         return model
 
     def __repr__(self) -> str:

@@ -15,6 +15,8 @@ from thmm_ext.inference.hmm.varying import SWITCH
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.models.hmm import durations, fixed
 from thmm_ext.models.hmm.coupled import CoupledTransitions
+from thmm_ext.models.hmm.switching import histories
+from thmm_ext.models.hmm.switching.exploring import CenteredExplorer, VaryingCenteredExplorer
 from thmm_ext.models.markov import estimators
 from thmm_ext.models.markov.covariates import slots as logits
 from thmm_ext.models.markov.covariates.transitions import VaryingTransitions
@@ -61,6 +63,8 @@ class HMMParameters(MarkovParameters):
         root = Node(cls, scope, slots, settings, parts)
         if root.has(logits.INPUTS):
             _require_supported(root, reader.values[ends] is not None)
+        if root.has("centered"):
+            histories.require_supported(root)
         return reader.finish(cls, root, getattr(model, "d", None), reader.get(model, "columns"))
 
     def with_chain(self) -> Self:
@@ -107,6 +111,8 @@ class HMMParameters(MarkovParameters):
 
     def _network(self, variant: str) -> Network:
         """The variant "given" has no emissions, and a substate for each state."""
+        if variant != "given" and self.root.has("centered"):
+            return histories.network(self, self.network("given").transitions)
         n, inner, parts, names = self.n_states, list[ComponentTransitions](), list[Any](), list[str]()
         for node in self.root.parts if variant != "given" else ():
             j = sum(own.size for own in self.root.parts[: len(parts)])
@@ -141,6 +147,12 @@ class HMMParameters(MarkovParameters):
 
     def decoding(self, labelled: bool = False, components: bool = False) -> Network:
         return self.network("components" if components else self._variant(labelled))
+
+    def explorer(self, given: Self, sample: Batch, rng: np.random.Generator) -> Any:
+        if self.root.has("centered"):
+            kind = VaryingCenteredExplorer if logits.SLOPES in self.root.slots else CenteredExplorer
+            return kind(self, given, sample, rng)
+        return super().explorer(given, sample, rng)
 
     def _start(self, starter: Starter) -> Self:
         if self.is_left_right() and starter.batch.priors is None:

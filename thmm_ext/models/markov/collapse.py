@@ -97,7 +97,17 @@ def _columns(record: Any, sample: Batch) -> tuple[Any, Float64Array, Float64Arra
         network.chain, network.densities(sample, FLOAT64), sample.offsets
     ).occupancy
     logs = network.emissions.evaluate(Frames.of(sample), FLOAT64, 0)[:, : posteriors.shape[1]]
-    return network.emissions, logs[..., None], np.nan_to_num(posteriors)[..., None]
+    n = posteriors.shape[1] if network.has_components else record.n_states
+    return network.emissions, *by_state(n, logs[..., None], np.nan_to_num(posteriors)[..., None])
+
+
+def by_state(n: int, logs: Float64Array, posteriors: Float64Array) -> tuple[Float64Array, Float64Array]:
+    """Where each of n states has a column for each of its histories: its mean log density, and its posterior."""
+    if logs.shape[1] == n:
+        return logs, posteriors
+    logs, posteriors = (own.reshape(len(own), n, -1, own.shape[2]) for own in (logs, posteriors))
+    totals = posteriors.sum(axis=2)
+    return (posteriors * np.maximum(logs, -1e300)).sum(axis=2) / np.maximum(totals, 1e-300), totals
 
 
 def handicap(record: Any, sample: Batch) -> float:
@@ -112,10 +122,11 @@ def raised_floors(record: Any, sample: Batch) -> Float64Array | None:
         return None
     emissions, logs, posteriors = _columns(record, sample)
     collapsed = [collapse.state for collapse in _collapses(record, sample.frames, logs, posteriors)]
-    if not collapsed or None in (forms := emissions.linear_forms(record.order)):
+    last = Frames.of(sample, len(sample.frames) - 1)
+    if not collapsed or None in (forms := emissions.given(last).linear_forms(record.order)):
         return None
     weights = posteriors[..., 0]
-    variances = np.array([form[0].covs.diagonal() for form in forms])
+    variances = np.array([form[0].covs.diagonal() for form in forms[:: len(forms) // weights.shape[1]]])
     counts, stays = weights.sum(axis=0), np.einsum("tj,tj->j", weights[1:], weights[:-1])
     sound = np.setdiff1d(np.flatnonzero(counts > 0.5), collapsed)
     if not len(sound):

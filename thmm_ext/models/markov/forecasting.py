@@ -43,7 +43,7 @@ def forecast(
         exact = not timed and not any(None in columns for columns in forms)
         means, covariances = np.empty((n, steps, d)), np.empty((n, steps, d, d))
         for i in range(n):
-            if not exact:
+            if not exact or future.gap(i):
                 means[i], covariances[i] = _sample_moments(future.simulated(i, draws, rng))
             else:
                 known = np.minimum(complete_frames(future.past(i)) + np.arange(steps), order).tolist()

@@ -38,12 +38,21 @@ class Future:
     def network(self) -> Network:
         return self.parameters.decoding()
 
-    def past(self, i: int) -> Float64Array:
-        """(order, d): the last frames of a sequence, latest first, or NaN."""
+    def gap(self, i: int) -> int:
+        """For emissions that need a whole past: how many of a sequence's frames follow the last that make one."""
+        if not self.parameters.root.has("needs_past"):
+            return 0
+        (start, stop), order = self.batch.offsets[i : i + 2], self.parameters.order
+        frames = self.batch.frames[start : stop - self.steps]
+        gaps = np.concatenate([[-1], np.flatnonzero(np.isnan(frames).any(axis=1)), [len(frames)]])
+        return len(frames) - int(gaps[1:][np.diff(gaps) > order].max(initial=0))
+
+    def past(self, i: int, gap: int = 0) -> Float64Array:
+        """(order, d): the last frames of a sequence, before any `gap`, latest first, or NaN."""
         order, (start, stop) = self.parameters.order, self.batch.offsets[i : i + 2]
         past, latest = (
             np.full((order, self.batch.n_features), np.nan),
-            self.batch.frames[start : stop - self.steps],
+            self.batch.frames[start : stop - self.steps - gap],
         )
         past[: len(latest)] = latest[::-1][:order]
         return past
@@ -89,12 +98,13 @@ class Future:
         return emissions.linear_forms(known) * (network.chain.n_substates // network.chain.n_columns)
 
     def simulated(self, i: int, draws: int, rng: np.random.Generator) -> Float64Array:
-        """(steps, draws, d): continuations of a sequence."""
-        one, network = self.batch.take(np.array([i])), self.network
-        densities, length = network.densities(one, FLOAT64), len(one.frames) - self.steps
-        paths = recursions.sample_onward(network.chain, densities, length, self.steps, draws, rng)
-        inputs = self.inputs(i, np.tile(np.arange(self.steps), draws))
-        drawn = sampling.draw_frames(network, paths, np.tile(self.past(i), (draws, 1, 1)), inputs, rng)
+        """(steps, draws, d): continuations of a sequence. The values missing from its `gap` are drawn too."""
+        one, network, gap = self.batch.take(np.array([i])), self.network, self.gap(i)
+        densities, length = network.densities(one, FLOAT64), len(one.frames) - self.steps - gap
+        paths = recursions.sample_onward(network.chain, densities, length, gap + self.steps, draws, rng)
+        inputs = self.inputs(i, np.tile(np.arange(-gap, self.steps), draws))
+        past, known = np.tile(self.past(i, gap), (draws, 1, 1)), one.frames[length : length + gap]
+        drawn = sampling.draw_frames(network, paths, past, inputs, rng, known)[:, gap:]
         return on_forecast_turns(self.parameters, drawn).swapaxes(0, 1)
 
 

@@ -274,6 +274,10 @@ class MarkovModel(SequenceModel):
         network, batch = self._decoding(X, priors, inputs, components)
         if not components:
             return batch.unpack(_posterior(network, batch, network.by_state))
+        if not network.has_components:
+            return batch.unpack(
+                _posterior(network, batch, network.by_state)[:, :, None], "state", "component"
+            )
         occupancy = _posterior(network, batch, np.asarray)
         places = np.arange(len(network.states)) - network.firsts[network.states]
         joint = np.zeros((len(occupancy), len(network.firsts), places.max() + 1), occupancy.dtype)
@@ -473,4 +477,6 @@ def _kind(part: Any) -> str:
 
 def _named(network: Network, substates: np.ndarray, components: bool) -> np.ndarray:
     states = substates if len(network.firsts) == len(network.states) else network.states[substates]
-    return np.column_stack([states, substates - network.firsts[states]]) if components else states
+    if not components:
+        return states
+    return np.column_stack([states, (substates - network.firsts[states]) * network.has_components])

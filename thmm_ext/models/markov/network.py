@@ -19,6 +19,8 @@ from thmm_ext.parameters.record import Parameters
 
 
 class Network:
+    has_components = True  # whether a state's substates are its components, and not its hidden histories
+
     def __init__(
         self, transitions: Transitions, emissions: Group, states: IndexArray, parameters: Parameters
     ):

@@ -11,6 +11,7 @@ import torch
 import thmm_ext.emissions.families  # noqa: F401  # which registers them
 from thmm_ext.emissions.emission_set import Mixtures
 from thmm_ext.emissions.families.normal.floors import within_floors
+from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.window import Window
 from thmm_ext.inference import autograd
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
@@ -201,6 +202,11 @@ class MarkovParameters(Trainable):
     def score(self, batch: Batch) -> Float64Array:
         network = self.network(self._variant(batch.priors is not None))
         return recursions.score(network.chain, network.densities(batch), batch.offsets)
+
+    def n_observations(self, batch: Batch) -> int:
+        if not self.root.has("needs_past"):
+            return len(batch.frames)
+        return int(np.count_nonzero(~np.isnan(Frames.of(batch).past(self.order)).any(axis=(1, 2))))
 
     def tracked(self, tensors: list[torch.Tensor], X: Any, batch: Batch) -> torch.Tensor:
         network = self.network(self._variant(batch.priors is not None))

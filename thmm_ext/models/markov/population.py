@@ -168,15 +168,18 @@ class SideBySide(Population[Any]):
         frames, n = self.explorer.frames, self.one.n_states
         logs = self.emissions.evaluate(frames, FLOAT64, 0)
         self._expect(frames, posteriors := logs.copy())
-        each = (rows[:, : n * self.count].reshape(len(frames), n, self.count) for rows in (logs, posteriors))
-        return collapse.handicaps(self.one, frames.values, *each)
+        width = self.emissions.n_columns
+        each = (rows[:, :width].reshape(len(frames), -1, self.count) for rows in (logs, posteriors))
+        return collapse.handicaps(self.one, frames.values, *collapse.by_state(n, *each))
 
 
 def _sizes(record: Any) -> dict[int, int]:
     """The slots that differ between members, and how many distributions each holds."""
     sizes = {slot: 1 for slot in record.root.slots.values() if record.slots[slot].domain is not None}
     for node in (node for part in record.root.parts for node in part.walk()):
-        sizes |= {node.slots[name]: node.size for name in getattr(node.kind, "PARAMETERS", ())}
+        sizes |= {
+            i: node.size for name, i in node.slots.items() if name in getattr(node.kind, "PARAMETERS", ())
+        }
     return {slot: size for slot, size in sizes.items() if record.values[slot] is not None}
 
 

@@ -44,7 +44,10 @@ class Quantiles:
         leaves = [node.kind for node in future.parameters.root.walk() if not node.parts]
         found, solved = np.empty((n, steps, len(levels), d)), 1 if future.parameters.order else steps
         try:
-            found[:, :solved] = self._given_past(solved, levels)
+            if any(map(future.gap, range(n))):
+                solved = 0
+            else:
+                found[:, :solved] = self._given_past(solved, levels)
         except tails.NoCDF:
             solved = 0
         for i in range(n if solved < steps else 0):
@@ -70,6 +73,7 @@ class Quantiles:
             frames = Frames(values, False, lambda order: pasts[sequences[rows], :order])
             if (coming := future.inputs(sequences[rows], ahead[rows])) is not None:
                 frames.inputs, frames.input_names = coming.inputs, coming.input_names
+                frames.past_inputs = coming.past_inputs
             return mixture_tails(
                 future.network, log(future.ahead[sequences[rows], ahead[rows]]), frames, False
             )
@@ -82,7 +86,7 @@ class Quantiles:
     def _over_paths(self, i: int, leaves: list[Any]) -> Iterator[Callable[[Float64Array], Any]]:
         """For each step in turn, while there are few enough paths to it: the stacked tails of (rows, d) values."""
         future, chain = self.future, self.future.network.chain
-        if not isinstance(chain, SemiMarkovChain) and chain.n_substates**2 <= MOST_NUMBERS:
+        if not (isinstance(chain, SemiMarkovChain) or future.gap(i)) and chain.n_substates**2 <= MOST_NUMBERS:
             linear = not any(None in future.forms(known) for known in (0, future.parameters.order))
             if linear and all(
                 issubclass(kind, Normals | Autoregressions | NormalRegressions) for kind in leaves

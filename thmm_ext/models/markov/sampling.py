@@ -1,5 +1,7 @@
 """Drawing sequences from a chain model."""
 
+from typing import Any
+
 import numpy as np
 
 from thmm_ext.emissions.emission_set import draw_each
@@ -38,9 +40,10 @@ def draw_frames(
     past: Float64Array,
     inputs: Frames | None,
     rng: np.random.Generator,
+    known: Any = (),
 ) -> Float64Array:
     """(n, length, d): frames along paths. `past` is (n, order, d), latest first, or NaN. `inputs` are those
-    of the n * length frames, one path after another."""
+    of the n * length frames, one path after another. `known` has values, or NaN, for the first frames of all."""
     columns = network.chain.split(substates)[1] if network.chain.one_codebook else substates
     n, length = substates.shape
     require_memory(16 * n * length * past.shape[2], "The samples")
@@ -52,6 +55,8 @@ def draw_frames(
         earlier = frames[:, place + 1 : place + 1 + past.shape[1]]
         own = inputs and inputs.take(np.arange(n) * length + t)
         frames[:, place] = draw_each(network.emissions, columns[:, t], earlier, own, rng)
+        if t < len(known):
+            np.copyto(frames[:, place], known[t], where=~np.isnan(known[t]))
     return np.ascontiguousarray(frames[:, :length][:, ::-1])
 
 

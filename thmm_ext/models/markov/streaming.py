@@ -20,13 +20,14 @@ class Stream:
         self._choices, self._input_names = parameters.input_choices, parameters.input_names
         self._filter = Filter(self._network.chain)
         self._before: Any = None
+        self._inputs_before: Any = None
 
     def update(self, frames: Any, *, inputs: Any = None) -> PerFrame:
         """Take the next (T, d) frames, with any inputs, and return their state probabilities given those so far."""
         batch = as_piece(frames, self._n_features, self._columns)
         if self._choices or inputs is not None:
             batch = conformed(with_inputs(batch, inputs), self._choices, self._input_names)
-        batch.before = self._before
+        batch.before, batch.inputs_before = self._before, self._inputs_before
         logs, after = self._filter.advance(self._network.densities(batch, FLOAT64), len(batch.frames))
         if not after.scale > -np.inf or not (top := logs.max(axis=1, keepdims=True)).min() > -np.inf:
             frame = self._filter.frames + int(np.argmin(logs.max(axis=1) > -np.inf))
@@ -34,13 +35,18 @@ class Stream:
                 f"frame {frame} has probability 0 after those before it. The stream is unchanged."
             )
         if self._order:
-            latest = batch.frames[None, : -self._order - 1 : -1].astype(np.float64)
-            joined = latest if self._before is None else np.concatenate([latest, self._before], axis=1)
-            self._before = joined[:, : self._order]
+            self._before = self._latest(batch.frames, self._before)
+            if batch.inputs is not None:
+                self._inputs_before = self._latest(batch.inputs, self._inputs_before)
         self._filter, self._columns = after, batch.columns or self._columns
         self._input_names = self._input_names or batch.input_names or None
         weights = self._network.by_state(np.exp(logs - top))
         return batch.unpack(weights / weights.sum(axis=1, keepdims=True))
+
+    def _latest(self, rows: np.ndarray, before: Any) -> np.ndarray:
+        """(1, at most order, columns): the last of these rows and of those before them, latest first."""
+        latest = rows[None, : -self._order - 1 : -1].astype(np.float64)
+        return latest if before is None else np.concatenate([latest, before], axis=1)[:, : self._order]
 
     @property
     def log_probability(self) -> float:

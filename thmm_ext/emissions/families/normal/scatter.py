@@ -53,17 +53,18 @@ def regression(
 
     Columns that share their coefficients get the generalised least squares of all of them, by `precisions`.
     """
-    found = _solved(gram, cross, least)
+    found = solved(gram, cross, least)
     for first in np.flatnonzero(np.bincount(ties) > 1):
         own = np.flatnonzero(ties == first)
         energy = np.sum([np.kron(precisions[k], gram[k]) for k in own], axis=0)
         lowest = np.sum([np.kron(diagonals(precisions[k]), least[k]) for k in own], axis=0)
         pull = (precisions[own] @ cross[own]).sum(axis=0)
-        found[own] = _solved(energy, pull.reshape(1, -1), lowest).reshape(pull.shape)
+        found[own] = solved(energy, pull.reshape(1, -1), lowest).reshape(pull.shape)
     return found
 
 
-def _solved(gram: Float64Array, cross: Float64Array, least: Any) -> Float64Array:
+def solved(gram: Float64Array, cross: Float64Array, least: Any) -> Float64Array:
+    """cross @ inv(gram), with 0 for each regressor whose diagonal entry is below `least`."""
     scale = (1 / np.sqrt(np.where(diagonals(gram) > least, diagonals(gram), np.inf)))[..., None, :]
     return (
         np.linalg.solve(gram * scale * scale.mT + RIDGE * np.eye(gram.shape[-1]), (cross * scale).mT).mT

@@ -7,6 +7,8 @@ import torch
 
 from thmm_ext.emissions import stock
 from thmm_ext.emissions.families.regression.base import OnInputs
+from thmm_ext.emissions.families.regression.centered import CenteredRegressions
+from thmm_ext.emissions.families.regression.lagged import LaggedRegressions
 from thmm_ext.emissions.families.regression.log_link import GammaRegressions, PoissonRegressions
 from thmm_ext.emissions.families.regression.logit import BernoulliRegressions, CategoricalRegressions
 from thmm_ext.emissions.families.regression.normal import NormalRegressions
@@ -103,11 +105,17 @@ class Regression(stock.Distribution):
                 )
             setattr(self, name, as_parameter(whole))
 
+    def _names(self) -> list[str]:
+        return list(FAMILIES[self.family].PARAMETERS)
+
+    def _sizes(self) -> list[int]:
+        """How many features each parameter has: 0 if it is None or, as a tie that has no value yet is, empty."""
+        return [0 if (value := getattr(self, name)) is None else len(value) for name in self._names()]
+
     @property
     def d(self) -> int | None:
         """The number of features."""
-        given = (getattr(self, name) for name in FAMILIES[self.family].PARAMETERS)
-        return next((len(value) for value in given if value is not None), None)
+        return next(filter(None, self._sizes()), None)
 
     @d.setter
     def d(self, value: int | None) -> None:
@@ -115,7 +123,7 @@ class Regression(stock.Distribution):
 
     @property
     def _initialized(self) -> bool:
-        return all(getattr(self, name) is not None for name in FAMILIES[self.family].PARAMETERS)
+        return all(self._sizes())
 
     @_initialized.setter
     def _initialized(self, value: bool) -> None:
@@ -137,9 +145,30 @@ class Regression(stock.Distribution):
         return f"Regression({self.family!r}, inputs={inputs})"
 
 
+class LaggedRegression(Regression):
+    """A state of `TemporalHMM.regression`: a "normal" Regression, with or without inputs, that also has `lags`,
+    (d, order * d), for the earlier frames, latest first."""
+
+    def __init__(self, order: int, inputs: Any, centered: bool, covariance_type: str) -> None:
+        super().__init__(covariance_type=covariance_type)
+        self.order, self.inputs, self.centered = order, input_choice("inputs", inputs), centered
+        self._parameters["lags"] = None
+
+    def _names(self) -> list[str]:
+        return list(
+            LaggedRegressions.domains({"inputs": self.inputs, "covariance_type": self.covariance_type})
+        )
+
+    def __repr__(self) -> str:
+        return f"LaggedRegression(order={self.order}, inputs={self.inputs}, centered={self.centered})"
+
+
 class ByFamily(Group):
     DISTRIBUTIONS = (Regression,)
 
     @classmethod
     def read(cls, module: Any, reader: Reader, scope: Scope) -> Node:
+        if isinstance(module, LaggedRegression):
+            kind = CenteredRegressions if reader.get(module, "centered") else LaggedRegressions
+            return kind.node(module, reader, scope)
         return FAMILIES[reader.get(module, "family")].node(module, reader, scope)

@@ -1,6 +1,6 @@
 """Linear regression with Gaussian noise."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -25,12 +25,12 @@ class NormalRegressions(OnInputs, Regressions):
     each (columns, d, width), in `SLOPES`, and adds them in `regressors`."""
 
     PARAMETERS = {"intercept": REAL, "coefficients": REAL, "covs": POSITIVE}
-    SETTINGS = ("covariance_type",)
+    SETTINGS: ClassVar[tuple[str, ...]] = ("covariance_type",)
 
     @classmethod
     def guess(cls, node: Node, frames: Frames) -> dict[str, Any]:
         mean, covs = super().guess(node, frames).values()
-        m = frames.chosen(node.settings["inputs"]).shape[1]
+        m = frames.chosen(node.settings["inputs"]).shape[1] if node.settings["inputs"] else 0
         return {"intercept": mean, "coefficients": np.zeros((len(mean), m)), "covs": covs}
 
     def shape(self, name: str, parameters: Parameters) -> tuple[int, ...]:
@@ -42,6 +42,9 @@ class NormalRegressions(OnInputs, Regressions):
 
     def load(self, parameters: Parameters) -> None:
         super().load(parameters)
+        self._regress()
+
+    def _regress(self) -> None:
         slopes = np.concatenate([getattr(self, name) for name in self.SLOPES], axis=2)
         noise = self.covs if self.covs.ndim == 3 else self.covs[:, :, None] * np.eye(self.d)
         self.regress(slopes, self.intercept, noise)
@@ -54,7 +57,7 @@ class NormalRegressions(OnInputs, Regressions):
         return np.concatenate([self.regressors(frames), frames.values], axis=1, dtype=np.float64)
 
     def _expected(self, frames: Frames) -> Float64Array:
-        return self.intercept + np.einsum("kdp,tp->tkd", self.slopes, self.regressors(frames))
+        return self.intercepts + np.einsum("kdp,tp->tkd", self.slopes, self.regressors(frames))
 
     def draw_with(
         self, column: int, n: int, past: FloatArray | None, inputs: Any, rng: np.random.Generator
@@ -79,7 +82,7 @@ class NormalRegressions(OnInputs, Regressions):
         return torch.stack(columns, dim=1)
 
     def derivatives(self, statistics: Scatter | Factor) -> dict[str, Float64Array]:
-        counts, mean, spread, _ = _errors(statistics, self.intercept, self.slopes, starved=0.0)
+        counts, mean, spread, _ = errors_under(statistics, self.intercept, self.slopes, starved=0.0)
         p, precisions = self.slopes.shape[2], self.whiteners.mT @ self.whiteners
         products = counts[:, None, None] * (spread[:, p:] + mean[:, p:, None] * mean[:, None])
         covs = precisions @ (products[:, :, p:] - counts[:, None, None] * self.noise) @ precisions / 2
@@ -90,7 +93,7 @@ class NormalRegressions(OnInputs, Regressions):
 
     def estimate(self, statistics: Scatter | Factor, update: Update) -> None:
         old, p = np.concatenate([self.intercept[:, :, None], self.slopes], axis=2), self.slopes.shape[2]
-        counts, mean, spread, _ = _errors(statistics, self.intercept, self.slopes)
+        counts, mean, spread, _ = errors_under(statistics, self.intercept, self.slopes)
         gram = np.zeros((self.n_columns, 1 + p, 1 + p))
         gram[:, 0, 0], gram[:, 1:, 1:] = 1, spread[:, :p, :p]
         cross = np.concatenate([mean[:, p:, None], spread[:, p:, :p]], axis=2)
@@ -104,7 +107,7 @@ class NormalRegressions(OnInputs, Regressions):
         new = self.stepped(old + self.joint_step(curvature, gradient, mean[:, :p]).reshape(old.shape))
 
         slopes = np.concatenate([new[name] for name in self.SLOPES], axis=2)
-        _, mean, spread, rounding = _errors(statistics, new["intercept"], slopes)
+        _, mean, spread, rounding = errors_under(statistics, new["intercept"], slopes)
         covs: Any = spread[:, p:, p:] + mean[:, p:, None] * mean[:, None, p:]
         np.maximum(
             diagonals(covs), rounding, out=diagonals(covs)
@@ -116,7 +119,7 @@ class NormalRegressions(OnInputs, Regressions):
             self.assign(update, name, value)
 
 
-def _errors(
+def errors_under(
     statistics: Scatter | Factor, intercepts: Float64Array, slopes: Float64Array, starved: float = STARVED
 ) -> tuple[Float64Array, Float64Array, Float64Array, Float64Array]:
     """Each column's count, or 0 if it is starved; the mean and the covariance of its (regressors, errors) under

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.inference.batch import Float64Array
+from thmm_ext.inference.batch import Float64Array, IndexArray
 from thmm_ext.inference.hmm import lanes
 from thmm_ext.inference.hmm.elimination import stationary
 from thmm_ext.inference.hmm.logit import LogitSums, triangle
@@ -40,14 +40,19 @@ class VaryingSideBySide(SideBySide):
         coefficients = np.concatenate([logit.edges[..., None], logit.slopes], axis=-1)
         pivots = references(logit.edges[0] > -np.inf)
         coefficients -= coefficients[:, np.arange(n), pivots, None]
-        scores, firsts, gradient, curvature = lanes.expect_varying(
-            rows, offsets, np.broadcast_to(starts, (len(offsets) - 1, self.count, n)),
-            coefficients.reshape(self.count, -1), pivots, explorer.products,
-        )  # fmt: skip
+        scores, firsts, gradient, curvature = self._recursion(
+            rows, np.broadcast_to(starts, (len(offsets) - 1, self.count, n)), coefficients, pivots
+        )
         curvature = curvature.reshape(self.count, n, n, n, -1)[..., triangle(coefficients.shape[-1])]
         (lows, highs), pairs = explorer.extent, curvature + curvature.swapaxes(2, 3)
         sums = LogitSums(logit.means, lows, highs, gradient.reshape(coefficients.shape), pairs, len(inputs))
         return scores, firsts, sums
+
+    def _recursion(
+        self, rows: Float64Array, starts: Float64Array, coefficients: Float64Array, pivots: IndexArray
+    ) -> tuple[Float64Array, ...]:
+        offsets, flat = self.explorer.sample.offsets, coefficients.reshape(self.count, -1)
+        return lanes.expect_varying(rows, offsets, starts, flat, pivots, self.explorer.products)
 
     def _collect(self, firsts: Float64Array, moves: Any, update: Update) -> None:
         """What a stationary start says of the moves waits for the finals."""
