@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 from hmmlearn import hmm
 from numpy.testing import assert_allclose
-from pomegranate.distributions import Categorical, Gamma, IndependentComponents, Normal, Poisson
+from pomegranate.distributions import (
+    Categorical,
+    Exponential,
+    Gamma,
+    IndependentComponents,
+    LogNormal,
+    Normal,
+    Poisson,
+)
 from pytest import approx
 from scipy import optimize, special, stats
 from sklearn.exceptions import ConvergenceWarning
@@ -161,6 +169,38 @@ def test_a_start_learned_from_one_sequence_is_not_certain():
 
 def test_rounded_data_does_not_get_a_state_for_each_value():
     assert te.choose_size(H.gaussian, range(1, 6), regimes(0).round(), random_state=0).size == 2
+
+
+@pytest.mark.parametrize(
+    "family, whole",
+    [
+        (Exponential, np.round),
+        (Gamma, np.ceil),
+        (LogNormal, np.ceil),
+        (lambda: LogNormal(covariance_type="diag"), np.ceil),
+    ],
+)
+def test_no_state_of_a_positive_family_shrinks_onto_a_rounded_value(family, whole):
+    x = whole(np.random.default_rng(0).gamma(2, 0.4 + 2 * (np.arange(200) % 50 > 37)))
+    model = H([family() for _ in range(4)], random_state=0).fit(x)
+    assert model.log_probability(x) < -len(x) / 2 and np.diff(model.history.objective).min() > -1e-9
+    assert "not at a maximum" not in set(model.summary(x).note)
+
+
+def test_a_gamma_at_the_floor_of_rounded_data_is_the_likeliest_there():
+    x, floor = np.repeat([1.0, 2, 3, 4], [190, 6, 2, 2]), 1 / (2 * np.pi)
+    best = optimize.minimize_scalar(
+        lambda a: -stats.gamma.logpdf(x, a, scale=np.sqrt(floor / a)).sum(), bounds=(1, 100)
+    )
+    model = H([Gamma()]).fit(x)
+    assert model.log_probability(x).item() == approx(-best.fun, abs=1e-6)
+    assert set(model.summary(x).filter(like="distributions", axis=0).note) == {"on a boundary"}
+
+
+def test_no_exponential_shrinks_onto_scattered_zeros():
+    rng = np.random.default_rng(0)
+    x = rng.exponential(1 + 9 * (np.arange(400) // 50 % 2)) * (rng.random(400) > 0.2)
+    assert column(H([Exponential(), Exponential()], random_state=0).fit(x), "scales").min() > 0.3
 
 
 @pytest.mark.parametrize("build", [H.gaussian, lambda n, **options: G.gaussian(n, temporal=False, **options)])

@@ -71,7 +71,7 @@ class Family(Group):
         self.firsts = list(accumulate(self.sizes[:-1], initial=0))  # each node's first column
         self.slots = {name: [node.slots[name] for node in nodes] for name in self.PARAMETERS}
         self._shapes = {name: (self.n_columns, *self.shape(name, parameters)) for name in self.PARAMETERS}
-        self._records = parameters.slots
+        self._records, self._least_variances = parameters.slots, parameters.least_variances
         self._spread = {name for name in self.slots if self._needs_spreading(name, parameters)}
         self.load(parameters)
         self.check()
@@ -177,6 +177,21 @@ class Family(Group):
             ]
             ties[name] = np.arange(self.n_columns) + self.by_column(back)
         return ties
+
+    @cached_property
+    def resolved(self) -> Float64Array:
+        """(columns, features): the least variance that the data can show, as when it is rounded; otherwise 0."""
+        least = np.zeros((len(self.nodes), self.d))
+        for own, node in zip(least, self.nodes, strict=True):
+            if self._least_variances is not None and node.scope.min_variance is None:
+                own[:] = self._least_variances[
+                    slice(None) if node.scope.feature is None else node.scope.feature
+                ]
+        return self.by_column(least)
+
+    def least_after(self, variances: Float64Array, update: Update) -> Float64Array:
+        """The least variances after this step. Those already lower only stop shrinking, or the objective could fall."""
+        return self.resolved if update.strict else np.minimum(self.resolved, variances)
 
     def is_tied(self, name: str) -> np.ndarray:
         return np.bincount(self.ties[name])[self.ties[name]] > 1

@@ -35,7 +35,7 @@ class Scope(NamedTuple):
     min_variance: tuple[float, ...] | None = None  # one for all features, or one each
     typical_variance: tuple[float, ...] | None = None
     feature: int | None = None  # the one that it sees, inside IndependentComponents
-    transformed: bool = False  # whether it sees a function of the frames, such as their logs
+    logarithmic: bool = False  # whether it sees the logs of the frames
 
     def inside(self, name: Any, **changes: Any) -> "Scope":
         return self._replace(path=f"{self.path}{name}.", **changes)

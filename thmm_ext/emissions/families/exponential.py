@@ -18,6 +18,7 @@ from thmm_ext.parameters.update import Update
 class Exponentials(ExponentialFamily):
     DISTRIBUTIONS = (Exponential,)
     PARAMETERS = {"scales": POSITIVE}
+    CONSTANTS = {"narrows": True}
     scales: Float64Array
 
     @classmethod
@@ -44,4 +45,5 @@ class Exponentials(ExponentialFamily):
 
     def estimate(self, statistics: Float64Array, update: Update) -> None:
         (_, mean), fed = self.averages("scales", statistics)
-        self.assign(update, "scales", self.blend("scales", np.maximum(mean, 1e-150), fed))
+        least = np.sqrt(self.least_after(self.scales**2, update)).clip(1e-150)
+        self.assign(update, "scales", self.blend("scales", np.maximum(mean, least), fed))

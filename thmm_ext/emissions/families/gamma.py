@@ -75,8 +75,29 @@ class Gammas(ExponentialFamily):
         fed &= self.inertia["shapes"][:, None] < 1
         shapes = np.where(fed, _shapes(np.where(fed, target, -1.0), follows), self.shapes)
         (_, mass, mean), seen = self.averages("rates", np.stack([count, count * shapes, total], axis=2))
+        rates = mass / np.maximum(mean, 1e-300)
+        if self.resolved.any():
+            # Only a column that learns a shape and a rate of its own can shrink onto one value.
+            free = follows & ~(self.is_tied("shapes") | (self.inertia["shapes"] == 1))[:, None]
+            least = self.least_after(self.shapes / self.rates**2, update)
+            narrow = free & seen & (mean > 0) & (least > 0) & (~fed | (shapes < least * rates**2))
+            if narrow.any():
+                shapes[narrow] = _shapes_at(least[narrow], mean[narrow], target[narrow])
+                rates[narrow] = np.sqrt(shapes[narrow] / least[narrow])
         self.assign(update, "shapes", self.blend("shapes", shapes))
-        self.assign(update, "rates", self.blend("rates", mass / np.maximum(mean, 1e-300), seen & (mean > 0)))
+        self.assign(update, "rates", self.blend("rates", rates, seen & (mean > 0)))
+
+
+def _shapes_at(variance: Float64Array, mean: Float64Array, target: Float64Array) -> Float64Array:
+    """The likeliest shapes of Gammas with this variance, for frames with this mean and `target`, their mean of
+    log(x / mean): Newton's method on log(a), from the shape that gives the same mean."""
+    shapes = matching = mean**2 / variance
+    for _ in range(NEWTON_STEPS):
+        ratio = np.sqrt(matching / shapes)  # the frames' mean over the Gamma's
+        miss = digamma(shapes) - np.log(shapes * ratio) + (ratio - 1) / 2 - target
+        slope = shapes * polygamma(1, shapes) - 0.5 - ratio / 4
+        shapes = shapes * np.exp(-np.clip(miss / slope, -1, 1))
+    return shapes
 
 
 def _shapes(target: Float64Array, follows: np.ndarray) -> Float64Array:

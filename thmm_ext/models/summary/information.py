@@ -20,6 +20,7 @@ WIDEST = 30.0  # the scale of a log or a logit beyond which the data says nothin
 SOFT = 1e-4  # a curvature below this is measured again with longer steps, before it is believed
 SHORT = 0.5  # nats: a model that could gain more, and a hundredth for each parameter, is not at a maximum
 PASSES = 4
+WIDENING = {"scales": 1, "shapes": 1, "rates": -1}  # the way that each moves to raise its family's variance
 
 
 class Uncertainty(NamedTuple):
@@ -163,15 +164,18 @@ class _Measurement:
         return basis, basis.T @ np.nan_to_num(rows) @ basis, basis.T @ np.nan_to_num(slope), at_rest
 
     def _floored(self, gradient: Float64Array) -> np.ndarray:
-        """Which variances the likelihood would lower, but training does not, with the rest of their matrices."""
+        """Which variances the likelihood would lower, but training does not, with the rest of their matrices.
+        The parameters that give another family its variance count as variances."""
         surface = self.surface
-        variances = np.array(["cov" in surface.whole.slots[i].name for i in surface.slots], bool)
-        pull = -(gradient + self.prior_slope) * self.steps / STEP
-        if not (pressed := variances & (self.powers > 0) & (pull > 0.02)).any():
+        names = [surface.whole.slots[i].name for i in surface.slots]
+        variances = np.array(["cov" in name for name in names], bool)
+        widening = variances + np.array([WIDENING.get(name, 0) for name in names])
+        pull = -widening * (gradient + self.prior_slope) * self.steps / STEP
+        if not (pressed := (self.powers > 0) & (pull > 0.02)).any():
             return pressed
         # Without a floor, EM moves a log variance by at least twice its gradient for each frame, and gains about
         # pull² / 2. Some floors belong to a fit and not to the model, and show only in how little the fit gained.
-        still = surface.em_step() > 0.01 * gradient / surface.statistics["frames"]
+        still = variances & (surface.em_step() > 0.01 * gradient / surface.statistics["frames"])
         floored = pressed & (still | (pull**2 > 0.01 + 100 * surface.last_gain()))
         return np.isin(surface.matrices, surface.matrices[floored])
 

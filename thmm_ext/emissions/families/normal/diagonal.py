@@ -48,10 +48,6 @@ class Gaussians(Family):
     means: Float64Array  # (columns, features)
     covs: Float64Array
 
-    def __init__(self, nodes: Sequence[Node], names: list[str], parameters: Parameters) -> None:
-        super().__init__(nodes, names, parameters)
-        self._resolved = parameters.least_variances
-
     @classmethod
     def domains(cls, settings: dict[str, Any]) -> dict[str, Domain | None]:
         forms: dict[str, Domain] = {"full": COVARIANCE, "diag": POSITIVE, "sphere": SPHERICAL}
@@ -75,9 +71,19 @@ class Gaussians(Family):
         for own, node in zip(limits, self.nodes, strict=True):
             own[:, 0], own[:, 1] = node.scope.min_variance or np.nan, node.scope.typical_variance or 0.0
             own[:, 2] = float(node.settings.get("min_cov") or 0.0)
-            if self._resolved is not None and not node.scope.transformed:
-                own[:, 3] = self._resolved[slice(None) if node.scope.feature is None else node.scope.feature]
-        return self.by_column(limits)
+        limits = self.by_column(limits)
+        limits[:, :, 3] = self.resolved
+        return limits
+
+    @cached_property
+    def sees_rounded_logs(self) -> bool:
+        return self.nodes[0].scope.logarithmic and bool(self.resolved.any())
+
+    def limits_of_logs(self, means: Float64Array) -> Float64Array:
+        """`limits` for the logs of rounded frames. Around exp(mean), a step is step / exp(mean) in the log."""
+        limits = self.limits.copy()
+        limits[:, :, 3] *= np.exp(-2 * means.clip(-300))
+        return limits
 
 
 class DiagonalNormals(Gaussians):
@@ -141,15 +147,18 @@ class DiagonalNormals(Gaussians):
 
     @cached_property
     def _constraints(self) -> tuple[np.ndarray, ...]:
-        """The ties, inertia and limits, as `diagonal_update` takes them."""
+        """The ties and inertia, as `diagonal_update` takes them."""
         ties = np.array([self.ties["means"], self.ties["covs"]])[:, :, None] * self.d + np.arange(self.d)
         spherical = self.by_column([node.settings["covariance_type"] == "sphere" for node in self.nodes])
         ties[1, spherical] = ties[1, spherical, :1]
-        return ties.reshape(2, -1), np.array([self.inertia["means"], self.inertia["covs"]]), self.limits
+        return ties.reshape(2, -1), np.array([self.inertia["means"], self.inertia["covs"]])
 
     def estimate(self, statistics: Moments, update: Update) -> None:
+        centre, sums, limits = statistics.centre, statistics.sums, self.limits
+        if self.sees_rounded_logs:
+            limits = self.limits_of_logs(centre + sums[..., 1] / np.maximum(sums[..., 0], 1e-300))
         means, covs = diagonal_update(
-            statistics.centre, statistics.sums, self.means, self.covs, *self._constraints, update.strict
+            centre, sums, self.means, self.covs, *self._constraints, limits, update.strict
         )
         self.assign(update, "means", means)
         self.assign(update, "covs", covs)

@@ -195,9 +195,8 @@ class Regressions(Gaussians):
         strict: bool,
     ) -> Float64Array:
         variances, old = np.maximum(diagonals(covs), 0), diagonals(self.noise)
-        floor = variance_floors(
-            np.broadcast_to(counts[:, None], old.shape), means, variances, old, self.limits
-        )
+        limits = self.limits_of_logs(means) if self.sees_rounded_logs else self.limits
+        floor = variance_floors(np.broadcast_to(counts[:, None], old.shape), means, variances, old, limits)
         floor = self.pooled("covs", np.maximum(np.maximum(floor, least), self.limits[:, :, 2]), np.maximum)
         total = self.pooled("covs", counts)
         covs = self.pooled("covs", covs * (counts / np.maximum(total, 1e-300))[:, None, None])

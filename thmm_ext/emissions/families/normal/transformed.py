@@ -61,7 +61,7 @@ class LogNormals(Transformed):
             scope,
             {},
             {},
-            (Normals.node(module, reader, scope._replace(typical_variance=None, transformed=True)),),
+            (Normals.node(module, reader, scope._replace(typical_variance=None, logarithmic=True)),),
         )
 
     @staticmethod
