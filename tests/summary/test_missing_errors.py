@@ -1,5 +1,7 @@
 """Parameters that have no error say why, and the others keep theirs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -63,6 +65,16 @@ def test_so_is_one_at_the_floor_of_rounded_data(covariance_type):
     x = np.concatenate([rng.normal(0, 0.3, (100, 2)), rng.normal(9, 2, (100, 2))]).round()[None]
     table = checked(te.TemporalHMM.gaussian(2, covariance_type=covariance_type, random_state=0).fit(x), x)
     assert notes(table, r"0\].covs") == {"on a boundary"} and notes(table, r"1\].covs|means") == {""}
+
+
+@pytest.mark.parametrize("form", ["diag", "full", "ldm"])
+def test_a_constant_column_takes_no_error_from_its_floor(form):
+    x = np.random.default_rng(7).normal(size=200) + 3 * (np.arange(200) // 50 % 2)
+    x = np.column_stack([x, np.ones(200)])[None]
+    build = te.LinearDynamicModel if form == "ldm" else partial(te.TemporalHMM.gaussian, covariance_type=form)
+    table = checked(build(1 if form == "ldm" else 2, random_state=0).fit(x), x)
+    assert notes(table, r"(means|observation_offsets|observation_matrices)\[1") == {"on a boundary"}
+    assert notes(table, r"means\[0|transition_matrices") == {""}
 
 
 def test_a_level_that_does_not_move_is_on_a_boundary():

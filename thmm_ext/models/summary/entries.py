@@ -78,6 +78,8 @@ def locations(names: list[str], variances: np.ndarray) -> np.ndarray:
         if match := re.fullmatch(r"(.*)covs(?:\[(\d+).*)?", names[row]):
             feature = match[2] or r"\d+"
             patterns.append(rf"{re.escape(match[1])}(means\[|bias\[|coefficients\[\d+, ){feature}\b")
+        elif match := re.match(r"observation_covariance\[(\d+)", names[row]):
+            patterns.append(rf"observation_(offsets|matrices)\[{match[1]}\b")
     return np.array([any(re.match(pattern, name) for pattern in patterns) for name in names], bool)
 
 

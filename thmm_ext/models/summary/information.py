@@ -20,6 +20,7 @@ WIDEST = 30.0  # the scale of a log or a logit beyond which the data says nothin
 SOFT = 1e-4  # a curvature below this is measured again with longer steps, before it is believed
 SHORT = 0.5  # nats: a model that could gain more, and a hundredth for each parameter, is not at a maximum
 PASSES = 4
+NO_SPREAD = 1e-4  # frames that are likelier under this share of a variance have next to no spread
 WIDENING = {"scales": 1, "shapes": 1, "rates": -1}  # the way that each moves to raise its family's variance
 
 
@@ -153,7 +154,11 @@ class _Measurement:
         linear = (pull > 0.75) & ((pull < 1.3) | (np.abs(gradient) > 1e-6)) & (np.abs(slope) < SHORT)
         floored = first and self._floored(gradient)
         self.bound |= (bounded & linear) | floored
-        self.collapsed |= floored & (pull > 1000)
+        for i in np.flatnonzero(floored & (self.powers > 0)):
+            narrower = self.vector + self.axes[i] * np.log(NO_SPREAD) / self.powers[i]
+            self.collapsed[i] = pull[i] > 1000 or self.surface.value(narrower) > self.surface.value(
+                self.vector
+            )
         measured = np.abs(own) * self.scales**2
         usable = np.isfinite(rows).all(axis=1) & (~bounded | (np.abs(own) > WIDEST**-2))
         if first:
