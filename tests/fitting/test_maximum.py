@@ -167,8 +167,17 @@ def test_a_start_learned_from_one_sequence_is_not_certain():
     assert 0 < exact.score(x) - model.score(x) < 0.01
 
 
-def test_rounded_data_does_not_get_a_state_for_each_value():
-    assert te.choose_size(H.gaussian, range(1, 6), regimes(0).round(), random_state=0).size == 2
+@pytest.mark.parametrize(
+    "rounded",
+    [
+        np.round,
+        lambda x: np.where(np.arange(len(x)) % 20, x.round(), x.mean()),
+        lambda x: np.log(x.round() + 20),
+        lambda x: (x / 2.5).round().clip(0, 2),
+    ],
+)
+def test_rounded_data_does_not_get_a_state_for_each_value(rounded):
+    assert te.choose_size(H.gaussian, range(1, 5), rounded(regimes(0)), random_state=0).size == 2
 
 
 @pytest.mark.parametrize(
@@ -201,6 +210,38 @@ def test_no_exponential_shrinks_onto_scattered_zeros():
     rng = np.random.default_rng(0)
     x = rng.exponential(1 + 9 * (np.arange(400) // 50 % 2)) * (rng.random(400) > 0.2)
     assert column(H([Exponential(), Exponential()], random_state=0).fit(x), "scales").min() > 0.3
+
+
+def test_a_flag_among_the_features_does_not_take_over():
+    x = np.column_stack([regimes(0), np.random.default_rng(1).random(400) < 0.1])
+    assert_allclose(
+        [state.means[0] for state in H.gaussian(2, random_state=0).fit([x]).distributions], [0, 4], atol=0.2
+    )
+
+
+def test_collinear_features_give_one_maximum():
+    x = [np.column_stack([regimes(0), 2 * regimes(0) + 1])]
+    assert (
+        np.ptp(
+            [H.gaussian(2, covariance_type="full", random_state=seed).fit(x).score(x) for seed in range(3)]
+        )
+        < 0.1
+    )
+
+
+@pytest.mark.parametrize("idle", [0.0, 0.3])
+def test_a_quiet_regime_with_the_same_mean_is_no_collapse(idle):
+    quiet = np.arange(400) // 50 % 2 == 0
+    x = np.random.default_rng(0).normal(size=400) * np.where(quiet, idle, 10)
+    states = np.asarray(H.gaussian(2, random_state=0).fit(x := x.round() if idle else x).predict(x))
+    assert ((states == states[0]) == quiet).mean() > 0.98
+
+
+def test_a_rare_regime_beyond_the_searchs_sample_is_found():
+    x = regimes(0, 15_000)
+    x[14_000:14_040] += 12
+    for seed in range(3):
+        assert_allclose(column(H.gaussian(3, random_state=seed).fit(x), "means"), [0, 4, 12], atol=0.4)
 
 
 @pytest.mark.parametrize("build", [H.gaussian, lambda n, **options: G.gaussian(n, temporal=False, **options)])

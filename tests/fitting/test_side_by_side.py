@@ -72,7 +72,7 @@ def test_each_member_takes_its_own_step(kind):
     rng = np.random.default_rng(0)
     frames = rng.gamma(3, size=(90, 1 if kind == "symbol chains" else 2))
     frames = frames.round().clip(0, 5) if "symbol" in kind or kind == "by feature" else frames
-    frames[7, 0] = np.nan
+    frames[7] = np.nan
     source, given = InMemory(batch := as_batch([frames[:40], frames[40:]])), MODELS[kind]()._read().parameters
     population = given.started(source, rng).explorer(given, batch, rng).restarts(16).only(np.arange(16)[::-2])
     assert isinstance(population, SideBySide)

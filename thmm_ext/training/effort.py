@@ -41,6 +41,7 @@ class Effort(NamedTuple):
     @classmethod
     def of(cls, settings: dict[str, Any], climbs: bool) -> "Effort":
         effort = cls(*(settings[name] for name in cls._fields))
+        effort = effort._replace(tol=None) if effort.tol == 0 else effort  # which no gain is below
         if climbs and not _brief.get():
             return effort
         usual = USUAL_ITERATIONS, USUAL_TOL, 1

@@ -246,7 +246,9 @@ class _Run(Generic[Record]):
                     ahead = self._leap(proposal, step.objective)
                     path = [step.new if ahead is None else ahead.old]
             else:
-                converged = stopping.tol is not None and self._last_gain() < stopping.tol * history.frames
+                converged = (
+                    stopping.tol is not None and abs(self._last_gain()) < stopping.tol * history.frames
+                )
             if ahead is None and (converged or self.passes >= stopping.max_iter):
                 break
             step = ahead or self._step(step.new)
@@ -257,7 +259,7 @@ class _Run(Generic[Record]):
 
     def _last_gain(self) -> float:
         objective = self.history.objective
-        return abs(objective[-1] - objective[-2]) if len(objective) > 1 else np.inf
+        return objective[-1] - objective[-2] if len(objective) > 1 else np.inf
 
     def _estimate_gain(self) -> None:
         """An extrapolation stirs up quick modes, behind which the slowest hides for a while."""
@@ -265,9 +267,10 @@ class _Run(Generic[Record]):
         self.history.remaining_gain = float(gain_left(self.history.objective, max(self.ratios)))
 
     def _is_close(self) -> bool:
-        """Early on, gains that shrink fast can hide a long plateau, so the last gain must be small too."""
+        """Early on, gains that shrink fast can hide a long plateau, so the last gain must be small too.
+        A small fall is rounding error, below which nothing more can be seen."""
         last, history, allowed = self._last_gain(), self.history, self.stopping.gain or 0.0
-        return max(history.remaining_gain or 0.0, last) < allowed and last < USUAL_TOL * history.frames
+        return max(history.remaining_gain or 0.0, last) < allowed and abs(last) < USUAL_TOL * history.frames
 
     def _proposal(self, path: list[Record], converged: bool) -> Record | None:
         # A user's emission keeps its parameters to itself. An estimate of the gain needs four more passes.

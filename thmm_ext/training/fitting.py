@@ -83,9 +83,11 @@ class _Fitting:
                 if effort.n_init > 1
                 else []
             )
-            best = self._best([self.first, *others], stopping) if others else self._run(self.first, stopping)
-            anchored = self._anchored(best.parameters) if effort.thorough else None
-            return best if anchored is None else self._run(anchored, stopping)
+            return (
+                self._best(self._run_alone(start) for start in [self.first, *others])
+                if others
+                else self._run_alone(self.first)
+            )
         if not effort.unhurried or self.frames > MOST_TO_SEARCH:
             return self._run(self.first, stopping)
         start, *rivals = self._on_sample(partial(_searched, *proposing, self.weight))
@@ -93,8 +95,16 @@ class _Fitting:
             return self._run(self.first, stopping)
         if rivals:
             rough = stopping._replace(tol=None, gain=max(ROUGHLY, stopping.gain or 0.0), accelerated=True)
-            start = self._best([start, *rivals], rough).parameters
+            start = self._best(self._run(rival, rough) for rival in [start, *rivals]).parameters
+        if self.frames > SEARCH_FRAMES:
+            start = self._on_sample(partial(_with_rare_states, *proposing, start), MOST_TO_SEARCH)
         return self._run(self._anchored(start) or start, stopping)
+
+    def _run_alone(self, start: Trainable) -> Fit[Any]:
+        """From a start that no search has anchored."""
+        run = self._run(start, self.stopping)
+        anchored = self._anchored(run.parameters) if self.effort.thorough else None
+        return run if anchored is None else self._run(anchored, self.stopping)
 
     def _anchored(self, record: Trainable) -> Trainable | None:
         return self._on_sample(partial(record.anchored, self.given))
@@ -102,16 +112,16 @@ class _Fitting:
     def _run(self, start: Trainable, stopping: Stopping) -> Fit[Any]:
         return run_em(start, self.source, stopping, self.verbose)
 
-    def _best(self, starts: Iterable[Trainable], stopping: Stopping) -> Fit[Any]:
+    def _best(self, fits: Iterable[Fit[Any]]) -> Fit[Any]:
         def score(fit: Fit[Any]) -> float:
             handicap = self._on_sample(partial(_handicap_a_frame, fit.parameters))
             return fit.history.objective[-1] - handicap * fit.history.frames
 
-        return max((self._run(start, stopping) for start in starts), key=score)
+        return max(fits, key=score)
 
-    def _on_sample(self, function: Callable[[Batch], Any]) -> Any:
+    def _on_sample(self, function: Callable[[Batch], Any], frames: int = SEARCH_FRAMES) -> Any:
         """`function` of a sample that has repeats in place of weights, run where the data is."""
-        return self.source.on_sample(partial(_on_unweighted, function, self.first), SEARCH_FRAMES)
+        return self.source.on_sample(partial(_on_unweighted, function, self.first), frames)
 
 
 def _shortfall(history: History) -> list[str]:
@@ -144,6 +154,13 @@ def _searched(
     return [explorer.adopted(record) for score, record in found[:2] if score > found[0].score - CLOSE] + [
         first
     ]
+
+
+def _with_rare_states(
+    first: Trainable, given: Trainable, rng: np.random.Generator, best: Trainable, whole: Batch
+) -> Any:
+    """The best so far, unless a state is better spent on frames that the search's sample lacked."""
+    return explorer_of(first, given, whole, rng).with_rare_states(best)
 
 
 def _restarts(

@@ -84,6 +84,10 @@ class Explorer(Generic[Record]):
         """Starts that keep most of a maximum."""
         return None
 
+    def with_rare_states(self, best: Record) -> Record:
+        """A maximum that was found on less data, or a better one that explains the frames which it fits worst."""
+        return best
+
     def maxima(self, first: Record) -> "list[Maximum[Record]]":
         """What a search finds, best first; nothing, if the problem is too large for one."""
         return search(self, first)

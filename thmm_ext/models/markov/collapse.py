@@ -11,31 +11,19 @@ from thmm_ext.inference.hmm import recursions
 from thmm_ext.parameters.record import Node, Parameters
 
 NARROW = 2.0  # nats of entropy below the typical state's: a deviation of about a seventh
-FEW = 5.0  # distinct values for each feature's mean and variance
-REPEATED = 2.0  # a feature with fewer distinct values than this, in effect, repeats one
+FEW = 5  # frames, beyond one for each regressor
+REPEATED = 2.0  # fewer distinct values than this, in effect, are one repeated
 MARGIN = 5.0  # nats by which a collapsed fit must still lead, once it has lost what the collapse gave it
-LASTING = 5.0  # frames. A state that stays on one value so long is a regime, such as a machine that is off
+LASTING = 5.0  # frames. A state that stays on one value so long is real, as a machine that is off is
+REGIME = 0.1  # the share of all frames with which such a state is no collapse at all
 RAISED = 0.05  # of the other states' variance: the floor for one that scattered repeats have drawn in
-STILL = 1e-4  # of the median squared step between frames: the floor for such a regime
 
 
 class Collapse(NamedTuple):
     state: int
     member: int
     unearned: float  # nats that its frames would lose under a state of typical width
-
-
-def rounding_variances(sample: Batch) -> Float64Array | None:
-    """For features that are rounded to a grid, step² / 2π, at which a Gaussian's peak is the whole cell's
-    probability. None if no feature is."""
-    frames = sample.frames
-    few = np.sort(frames[:: len(frames) // 128 + 1], axis=0)
-    floors = np.zeros(frames.shape[1])
-    for i in np.flatnonzero((few[1:] == few[:-1]).any(axis=0)):
-        steps = np.sort(np.diff(np.unique(frames[~np.isnan(frames[:, i]), i]).astype(np.float64)))
-        if len(steps) >= 3 and steps[2] < 1.01 * steps[0]:  # two or three levels are no sign of a grid
-            floors[i] = steps[0] ** 2 / (2 * np.pi)
-    return floors if floors.any() else None
+    lasting: bool
 
 
 def _distinct(values: np.ndarray, weights: Float64Array) -> float:
@@ -67,16 +55,20 @@ def _collapses(
     counts = posteriors.sum(axis=0)
     with np.errstate(invalid="ignore"):
         peaks = np.einsum("tjm,tjm->jm", posteriors, np.maximum(logs, -1e300)) / counts
-    # The typical state is the heaviest of those that are wider than this one.
-    wider = np.where(peaks[:, None] > peaks[None], counts[None], -1.0)
-    typical = np.take_along_axis(peaks, wider.argmax(axis=1), axis=0)
-    lead = np.where(wider.max(axis=1) > 0, peaks - typical, 0.0)
-    few = FEW + record.order * values.shape[1]
-    for state, member in np.argwhere((lead > NARROW) & (counts > 0.5)):
-        rows = np.flatnonzero(posteriors[:, state, member] > 1e-3)
-        weights, densities = posteriors[rows, state, member], logs[rows, state, member].round(6)
-        if len(rows) and (_distinct(densities, weights) < few or _repeats(record, values[rows], weights)):
-            yield Collapse(state, member, counts[state, member] * lead[state, member])
+    # The typical state is the heaviest of those far wider than this one. A nearer one may have collapsed too.
+    wider = np.where(peaks[:, None] > peaks[None] + NARROW, counts[None], 0.0)
+    lead = peaks - np.take_along_axis(peaks, wider.argmax(axis=1), axis=0)
+    for state, member in np.argwhere((wider.max(axis=1) > FEW) & (counts > 0.5)):
+        own, count = posteriors[:, state, member], counts[state, member]
+        lasting, rows = count > LASTING * (count - own[1:] @ own[:-1]), np.flatnonzero(own > 1e-3)
+        if not len(rows) or (lasting and count > REGIME * len(own)):
+            continue
+        few = count**2 < (FEW + record.order * values.shape[1]) * (own @ own)
+        exact = (
+            _distinct(logs[rows, state, member].round(6), own[rows]) < REPEATED
+        )  # as an autoregression can be
+        if few or exact or _repeats(record, values[rows], own[rows]):
+            yield Collapse(state, member, count * lead[state, member], lasting)
 
 
 def handicaps(record: Any, values: FloatArray, logs: Float64Array, posteriors: Float64Array) -> Float64Array:
@@ -104,29 +96,33 @@ def handicap(record: Any, sample: Batch) -> float:
 
 
 def raised_floors(record: Any, sample: Batch) -> Float64Array | None:
-    """Least variances that widen the collapsed states, or None if there are none to widen."""
+    """Least variances that widen the states which scattered values have drawn in, if any have."""
     if not record.root.has("narrows") or record.root.scope.min_variance is not None:
         return None
     emissions, logs, posteriors = _columns(record, sample)
-    collapsed = [collapse.state for collapse in _collapses(record, sample.frames, logs, posteriors)]
-    if not collapsed or None in (forms := emissions.linear_forms(record.order)):
+    collapses = list(_collapses(record, sample.frames, logs, posteriors))
+    scattered, counts = (
+        [collapse.state for collapse in collapses if not collapse.lasting],
+        posteriors.sum(axis=(0, 2)),
+    )
+    sound = np.setdiff1d(np.flatnonzero(counts > FEW), [collapse.state for collapse in collapses])
+    if not scattered or not len(sound):
         return None
-    weights = posteriors[..., 0]
-    variances = np.array([form[0].covs.diagonal() for form in forms])
-    counts, stays = weights.sum(axis=0), np.einsum("tj,tj->j", weights[1:], weights[:-1])
-    sound = np.setdiff1d(np.flatnonzero(counts > 0.5), collapsed)
-    if not len(sound):
-        return None
-    pooled, narrowest = counts[sound] @ variances[sound] / counts[sound].sum(), variances[sound].min(axis=0)
-    # A regime's floor comes from the data alone, so that models of different sizes can be compared.
-    still = np.minimum(STILL * _median_steps(sample.frames) ** 2, 0.01 * narrowest)
-    lasting = counts[collapsed] > LASTING * (counts - stays)[collapsed]
-    floors = np.where(lasting[:, None], still, np.minimum(RAISED * pooled, narrowest))
-    floors = (floors * (variances[collapsed] < 0.5 * floors)).max(axis=0)
+    variances = _variances(emissions.linear_forms(record.order), sample.frames, posteriors[..., 0])
+    pooled = counts[sound] @ variances[sound] / counts[sound].sum()
+    floors = np.minimum(RAISED * pooled, variances[sound].min(axis=0))
+    floors *= (variances[scattered] < 0.5 * floors).any(axis=0)
     return floors if floors.any() else None
 
 
-def _median_steps(frames: FloatArray) -> Float64Array:
-    """For each feature, among the steps from one frame to the next that change it."""
-    steps = np.abs(np.diff(frames, axis=0))
-    return np.array([np.median(own[own > 0]) if (own > 0).any() else 0.0 for own in steps.T])
+def _variances(forms: list[Any], frames: FloatArray, weights: Float64Array) -> Float64Array:
+    """(columns, features): each one's own, or else that of its frames."""
+    if None not in forms:
+        return np.array([form[0].covs.diagonal() for form in forms])
+    seen, values = ~np.isnan(frames), np.nan_to_num(frames)
+    counts = np.maximum(weights.T @ seen, 1e-300)
+    means = weights.T @ values / counts
+    return (
+        np.array([own @ (seen * (values - mean) ** 2) for own, mean in zip(weights.T, means, strict=True)])
+        / counts
+    )

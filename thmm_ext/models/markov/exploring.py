@@ -13,10 +13,13 @@ from thmm_ext.inference.hmm import recursions
 from thmm_ext.models.markov.population import SideBySide, fits_side_by_side
 from thmm_ext.models.markov.proposals import Guesses, Proposer
 from thmm_ext.parameters.record import Node
+from thmm_ext.training.convergence import Stopping
+from thmm_ext.training.em import run_em
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.search import Explorer, Population
 
 ALPHABETS = ("n_symbols", "n_keys")
+TRIAL = Stopping(4)
 STAY = 0.9  # of a guess that starts from long stays
 BLUR = 0.2  # the share of a frame's weight that goes to all states alike, for symbols
 
@@ -86,6 +89,19 @@ class ChainExplorer(Explorer[Any]):
         if self.in_turn or best.n_states == 1:
             return None
         return self._population(self.proposer.varied(self._posteriors(best), count))
+
+    def with_rare_states(self, best: Any) -> Any:
+        """Each state in turn gives up its frames, and takes those that are far less likely than is usual."""
+        if self.in_turn or best.n_states == 1:
+            return best
+        network = best.decoding()
+        likeliest = network.emissions.evaluate(self.frames, FLOAT64, 0)[:, : network.chain.n_columns].max(
+            axis=1
+        )
+        guesses = self.proposer.reborn(self._posteriors(best), -likeliest)
+        fits = [run_em(start, self.source, TRIAL) for start in (best, *map(self._from_labels, guesses))]
+        scores = [fit.history.objective[-1] - fit.parameters.handicap(self.sample) for fit in fits]
+        return fits[int(np.argmax(scores))].parameters
 
     def _posteriors(self, record: Any) -> Float64Array:
         network, sample = record.decoding(), self.sample

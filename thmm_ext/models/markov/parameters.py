@@ -20,6 +20,7 @@ from thmm_ext.inference.updates import STARVED
 from thmm_ext.models.markov import collapse, estimators, ordering
 from thmm_ext.models.markov.exploring import ChainExplorer, prior_slots
 from thmm_ext.models.markov.network import Network
+from thmm_ext.models.markov.resolution import least_variances
 from thmm_ext.models.markov.transitions import ComponentTransitions
 from thmm_ext.parameters import attributes
 from thmm_ext.parameters.probabilities import log
@@ -89,10 +90,11 @@ class MarkovParameters(Trainable):
     def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
         """Training starts from a sample, but the emissions must allow every frame that follows."""
         if self.ready:
-            rounded = (
-                source.on_sample(collapse.rounding_variances, ROUNDING_FRAMES) if self._narrows else None
+            known = (
+                self._resolved(source.on_sample(self._resolution, ROUNDING_FRAMES))
+                if self.root.has("narrows")
+                else self
             )
-            known = self if rounded is None else self.replace(least_variances=rounded)
             return within_floors(Trainable.started(known, source, rng))
         if not self.root.parts:
             raise ValueError(
@@ -120,13 +122,15 @@ class MarkovParameters(Trainable):
                 "it more, or drop any that do not occur with cat.remove_unused_categories()."
             )
 
-    @property
-    def _narrows(self) -> bool:
-        return self.root.has("narrows")
+    def _resolution(self, sample: Batch) -> Float64Array | None:
+        forms = {node.settings.get("covariance_type") for node in self.root.walk()}
+        return least_variances(sample, "full" in forms) if self.root.has("narrows") else None
+
+    def _resolved(self, floors: Float64Array | None) -> Self:
+        return self if floors is None else self.replace(least_variances=floors)
 
     def start(self, sample: Batch, rng: np.random.Generator) -> Self:
-        rounded = collapse.rounding_variances(sample) if self._narrows else None
-        return self.replace(least_variances=rounded)._start(Starter(sample, rng, self.largest))
+        return self._resolved(self._resolution(sample))._start(Starter(sample, rng, self.largest))
 
     def _start(self, starter: Starter) -> Self:
         """The usual start, from clusters of the frames."""

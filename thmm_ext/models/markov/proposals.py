@@ -19,6 +19,7 @@ KINDS = (
 WIDTHS = 1, 1, 1, 3, 9, 27  # frames over which a trait is averaged
 SMALL = 0.3  # how often a split takes only a few frames
 STICKY = 0.4  # how often a guess starts from long stays
+WORST = 10.0  # nats of misfit beyond which a frame counts no more, so that a stretch outweighs one wild value
 SKETCH = 8  # random numbers that stand for a symbol, or for a pair of them
 
 
@@ -99,6 +100,20 @@ class Proposer:
         cuts = self.rng.dirichlet(np.full(self.n, 2.0), count).cumsum(axis=1)[:, :-1]
         progress = self.batch.positions() / np.repeat(self.batch.lengths, self.batch.lengths)
         return Guesses((progress[None, :, None] >= cuts[:, None]).sum(axis=2), np.zeros(count, bool))
+
+    def reborn(self, posteriors: Float64Array, misfit: Float64Array) -> IndexArray:
+        """(guesses, frames): one of the lightest states, or of the most often confused, is given the worst-fitted
+        stretches. Its own frames go to the likeliest of the rest."""
+        misfit = uniform_filter1d(np.minimum(misfit - np.median(misfit), WORST), 9)
+        worst, counts = misfit > 0.7 * misfit.max(), posteriors.sum(axis=0)
+        certainty = np.einsum("tj,tj->j", posteriors, posteriors) / np.maximum(counts, 1e-300)
+        freed = np.unique([counts.argmin(), certainty.argmin()])
+        return np.array(
+            [
+                np.where(worst, j, np.where(np.arange(self.n) == j, -1, posteriors).argmax(axis=1))
+                for j in freed
+            ]
+        )
 
     def varied(self, posteriors: Float64Array, count: int) -> Guesses:
         """From a maximum's (frames, states) posteriors: one state is merged into others, and another is split."""
