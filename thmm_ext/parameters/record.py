@@ -37,7 +37,7 @@ class Scope(NamedTuple):
     typical_variance: tuple[float, ...] | None = None
     feature: int | None = None  # the first that it sees, inside IndependentComponents
     n_features: int = 1  # how many it sees there
-    transformed: bool = False  # whether it sees a function of the frames, such as their logs
+    logarithmic: bool = False  # whether it sees the logs of the frames
 
     def inside(self, name: Any, **changes: Any) -> "Scope":
         return self._replace(path=f"{self.path}{name}.", **changes)
