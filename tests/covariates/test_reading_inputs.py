@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import thmm_ext as te
 from thmm_ext.inference.batch import join
-from thmm_ext.inference.inputs import conformed, with_inputs
+from thmm_ext.inference.inputs import conformed, extended, with_inputs
 from thmm_ext.inference.validation import as_batch
 
 U = np.arange(12.0).reshape(6, 2)
@@ -78,3 +78,28 @@ def test_a_model_that_uses_no_inputs_refuses_them(method):
     model = te.TemporalHMM.gaussian(1, max_iter=1, tol=None).fit(TABLE.y)
     with pytest.raises(ValueError, match="this model uses none"):
         getattr(model, method)(TABLE.y, inputs=U)
+
+
+def test_a_number_is_a_label_where_columns_are_labelled_by_numbers():
+    dummies = pd.get_dummies(pd.Series([1, 2, 3, 3, 2, 1], TABLE.index), drop_first=True)
+    batch = with_inputs(as_batch(TABLE.y), dummies.join(TABLE[["u", "v"]]))
+    assert_array_equal(batch.chosen((3, 2)), dummies[[3, 2]])
+    with pytest.raises(ValueError, match="no column 0"):
+        conformed(batch, ((0,),), None)
+
+
+def test_groups_are_matched_by_their_labels():
+    panel = pd.DataFrame({"id": list("aaabbb"), "y": 0.0, "u": np.arange(6.0)}, [0, 1, 2] * 2)
+    swapped = panel.iloc[[3, 4, 5, 0, 1, 2]].groupby("id", sort=False).u
+    assert_array_equal(with_inputs(as_batch(panel.groupby("id").y), swapped).inputs[:, 0], panel.u)
+    seen = panel[panel.index < 2]
+    assert_array_equal(extended(as_batch(seen.groupby("id").y), 1, swapped).inputs[:, 0], panel.u)
+    assert_array_equal(extended(as_batch(seen[2:].groupby("id").y), 1, swapped).inputs[:, 0], [3, 4, 5])
+    with pytest.raises(ValueError, match=r"no group for sequence 1 \(group 'b'\)"):
+        with_inputs(as_batch(panel.groupby("id").y), panel.replace("b", "c").groupby("id").u)
+
+
+@pytest.mark.parametrize(("seen", "inputs"), [(GROUPS[0].y[:2], TABLE), (TABLE.y[1:4], TABLE[::-1])])
+def test_a_forecast_does_not_guess_which_rows_come_next(seen, inputs):
+    with pytest.raises(ValueError, match="rows of sequence 0 are not consecutive"):
+        extended(as_batch(seen), 1, inputs)

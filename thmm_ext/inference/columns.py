@@ -141,17 +141,23 @@ def input_choice(name: str, value: Any) -> InputChoice | None:
 def input_indices(
     choice: InputChoice, names: InputNames, owner: Callable[[int], str] | None = None
 ) -> list[int]:
-    """Where the chosen columns lie among `names`, a batch's or a record's `input_names`. `owner` names sequences."""
+    """Where the chosen columns lie among `names`, a batch's or a record's `input_names`. `owner` names sequences.
+
+    A number is a position, unless some column is labelled by a number: then it is a label, as in pandas.
+    """
     if choice is True:
         return list(range(len(names)))
+    found = []
     for one in choice:
-        if one not in names if isinstance(one, str) else one >= len(names):
+        labelled = isinstance(one, str) or any(map(str.isdigit, names))
+        if str(one) not in names if labelled else int(one) >= len(names):
             has = f"{len(names)} without names" if names == numbered(len(names)) else list(names)
             raise ValueError(
                 f"The inputs{f' of {owner(0)}' if owner else ''} have no column {one!r}, which the model uses. "
                 f"They have {has}."
             )
-    return [names.index(one) if isinstance(one, str) else one for one in choice]
+        found.append(names.index(str(one)) if labelled else int(one))
+    return found
 
 
 def by_name(inputs: NDArray[Any], own: InputNames, wanted: InputNames) -> NDArray[Any]:

@@ -39,7 +39,9 @@ def extended(batch: Batch, steps: int, inputs: Any = None) -> Batch:
     if inputs is None:
         return longer
     try:
-        parts = _sequences(tables.split_groups(inputs) if tables.is_groupby(inputs) else inputs, longer)
+        parts = _sequences(
+            tables.split_groups(inputs, batch) if tables.is_groupby(inputs) else inputs, longer
+        )
         for i, part in enumerate(parts):
             if tables.is_table(part) and (index := layout.index_of(i, batch.offsets)) is not None:
                 parts[i] = tables.rows_onward(part, index, steps, batch.name(i))
@@ -145,7 +147,9 @@ def _in_order(batch: Batch, choices: tuple[InputChoice, ...], names: InputNames)
 def _packed(inputs: Any, batch: Batch) -> tuple[Float64Array, InputNames]:
     layout = batch.layout or Layout()
     if tables.is_groupby(inputs):
-        inputs = inputs.shift(0) if layout.rows is not None else tables.split_groups(inputs)
+        inputs = (
+            inputs.shift(0) if tables.grouped_alike(inputs, batch) else tables.split_groups(inputs, batch)
+        )
     if layout.rows is not None and (tables.is_table(inputs) or getattr(inputs, "ndim", None) in (1, 2)):
         values, names = _read(inputs, layout.indexes[0], "X")
         if len(values) != len(layout.indexes[0]):
@@ -180,8 +184,8 @@ def _sequences(inputs: Any, batch: Batch) -> list[Any]:
             parts = [parts]
     if len(parts) != len(batch):
         raise ValueError(
-            f"X has {len(batch)} sequences, but inputs has {len(parts)}. Give it the form of X: a list with a "
-            "(frames, columns) array or a table for each sequence, or one (sequences, frames, columns) array."
+            f"X has {len(batch)} sequences, but inputs has {len(parts)}. Give it the form of X: a groupby, a list "
+            "with a (frames, columns) array or a table for each sequence, or one (sequences, frames, columns) array."
         )
     return parts
 

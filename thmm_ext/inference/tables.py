@@ -76,21 +76,32 @@ def from_text(sequences: list[Any], columns: Columns | None, first: int, layout:
 def from_groups(groups: Any, columns: Columns | None) -> Batch:
     """One sequence for each group that has rows, in the order of the groups."""
     table = groups.shift(0)  # the chosen columns, or all but those that it is grouped by
-    numbers = groups.ngroup().to_numpy(np.float64, na_value=-1).astype(np.int64)
-    rows = np.argsort(numbers, kind="stable")[(numbers < 0).sum() :]
+    rows, lengths = _rows_by_group(groups)
     if not len(rows):
         raise ValueError("X holds no sequences.")
-    sizes = groups.size()
-    if sizes.ndim == 2:  # as_index=False
-        sizes = sizes.set_index(list(sizes.columns[:-1])).iloc[:, 0]
     frames, own = _read(table, columns, "X")
     wanted = columns or own
     names = _labels(table, positions(own, wanted, "X"))
-    layout = Layout(False, table.ndim == 1, [table.index], names, sizes.index[sizes.to_numpy() > 0], rows)
-    offsets = offsets_of(np.unique(numbers[rows], return_counts=True)[1])
+    layout = Layout(False, table.ndim == 1, [table.index], names, _keys_of(groups), rows)
+    offsets = offsets_of(lengths)
     batch = Batch(frames[rows], offsets, columns=None if wanted == ("",) else wanted, layout=layout)
     _check_dates(table.index[rows], offsets[:-1], batch.place)
     return replace(batch, frames=recoded(batch.frames, own, wanted, "X", batch.place))
+
+
+def _rows_by_group(groups: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The table's row numbers, one group after another, and the lengths of the groups that have rows."""
+    numbers = groups.ngroup().to_numpy(np.float64, na_value=-1).astype(np.int64)
+    rows = np.argsort(numbers, kind="stable")[(numbers < 0).sum() :]
+    return rows, np.unique(numbers[rows], return_counts=True)[1]
+
+
+def _keys_of(groups: Any) -> Any:
+    """The labels of the groups that have rows."""
+    sizes = groups.size()
+    if sizes.ndim == 2:  # as_index=False
+        sizes = sizes.set_index(list(sizes.columns[:-1])).iloc[:, 0]
+    return sizes.index[sizes.to_numpy() > 0]
 
 
 def columns_of(table: Any) -> Columns | None:
@@ -215,10 +226,30 @@ def priors_by_row(priors: Any, batch: Batch) -> list[Float64Array]:
     return arrays
 
 
-def split_groups(groups: Any) -> list[Any]:
-    """The table of each group that has rows, in the order of the groups."""
-    table, numbers = groups.shift(0), groups.ngroup().to_numpy(np.float64, na_value=np.nan)
-    return [part for _, part in table.groupby(numbers)]
+def grouped_alike(groups: Any, batch: Batch) -> bool:
+    """Whether these groups have the same labels and rows as those of the batch."""
+    layout, (rows, lengths) = batch.layout or Layout(), _rows_by_group(groups)
+    return (
+        layout.rows is not None
+        and np.array_equal(rows, layout.rows)
+        and np.array_equal(lengths, batch.lengths)
+        and _keys_of(groups).equals(layout.keys)
+    )
+
+
+def split_groups(groups: Any, batch: Batch | None = None) -> list[Any]:
+    """The table of each group of inputs that has rows or, if the batch has groups too, of each of those."""
+    table, (rows, lengths) = groups.shift(0), _rows_by_group(groups)
+    parts = np.split(rows, lengths.cumsum())[:-1]
+    if batch is not None and batch.layout is not None and batch.layout.keys is not None:
+        own = _keys_of(groups)
+        places = own.get_indexer(batch.layout.keys) if own.nlevels == batch.layout.keys.nlevels else [-1]
+        if min(places) < 0:
+            raise ValueError(
+                f"inputs has no group for {batch.name(int(np.argmin(places)))}. Group it as X is."
+            )
+        parts = [parts[i] for i in places]
+    return [table.iloc[part] for part in parts]
 
 
 def inputs_by_row(table: Any, index: Any, owner: str) -> tuple[Float64Array, InputNames]:
@@ -242,7 +273,12 @@ def rows_onward(table: Any, index: Any, steps: int, owner: str) -> Any:
     """The rows of `index` in a table of inputs, and up to `steps` of those that follow the last of them."""
     leading = table.index[: len(index)].equals(index)
     rows = np.arange(len(index)) if leading else _rows_of(table, index, owner)
-    onward = table.iloc[np.append(rows, np.arange(rows.max() + 1, len(table))[:steps])]
+    if (np.diff(rows) != 1).any():
+        raise ValueError(
+            f"the rows of {owner} are not consecutive in the inputs, so it is unclear which come next. Give a "
+            "table of that sequence alone, in its order, or a groupby."
+        )
+    onward = table.iloc[rows[0] : rows[-1] + 1 + steps]
     _check_dates(onward.index, np.zeros(1, np.int64), f"{owner}, row {{}} of the inputs".format)
     return onward
 
