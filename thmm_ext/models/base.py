@@ -293,7 +293,7 @@ class SequenceModel(Distribution):
         A pandas DataFrame with a row for each entry, such as "edges[0, 1]" or "distributions[0].means[0]", and the
         columns `estimate`, `std_error`, `lower`, `upper` and `note`. Probabilities are not logs. Where there is no
         error, it and the interval are missing, and `note` says why: "frozen", "fixed by the model",
-        "on a boundary", "not identified" or "not at a maximum".
+        "on a boundary", "not identified" or "not at a maximum". With inputs, a column `input` names each slope's.
         """
         if not 0 < arguments.amount("level", level) < 1:
             raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level}.")

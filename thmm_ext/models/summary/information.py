@@ -207,10 +207,11 @@ class _Measurement:
         data far from 0. Longer steps tell which: only in the second case does a steady curvature appear.
         """
         scales, flat, rising = np.abs(basis).sum(axis=1), [basis[:, :0]], [basis[:, :0]]
+        root = basis[:, :0]
         for last in np.arange(7) == 6:
             curvatures, turns = np.linalg.eigh(information)
             basis, firm, upward = basis @ turns, curvatures > soft, curvatures < -10 * soft
-            root = basis[:, firm] / np.sqrt(curvatures[firm])
+            root = np.hstack([root, basis[:, firm] / np.sqrt(curvatures[firm])])
             rising.append(basis[:, upward] / np.sqrt(-curvatures[upward]))
             steps = self._representable(STEP * basis[:, ~firm & ~upward].T / np.sqrt(soft))
             if not len(steps):
@@ -220,11 +221,11 @@ class _Measurement:
             long, short = (falls * steps).sum(axis=1), 4 * (self._falls(halves) * halves).sum(axis=1)
             steady = (np.abs(long - short) < 0.05 * np.maximum(long, soft * STEP**2)) & (not last)
             flat.append(steps[~steady].T)
-            basis = np.hstack([root, steps[steady].T / STEP])
-            information, k = np.eye(basis.shape[1]), root.shape[1]
-            information[k:] = falls[steady] @ basis / STEP
-            information[:k, k:] = information[k:, :k].T
-            information = (information + information.T) / 2
+            # The root stays as it is: turned with directions this long, it would gain a share of their length.
+            basis, falls = steps[steady].T / STEP, falls[steady] / STEP
+            information, shared = falls @ basis, falls @ root
+            information = (information + information.T) / 2 - shared @ shared.T
+            basis = basis - root @ shared.T
         units = np.where(scales > 0, scales, 1)[:, None]
         level = np.hstack(flat) / units / STEP
         # Each is known to be flat for as far as it was followed, but its direction only so exactly.

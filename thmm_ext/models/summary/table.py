@@ -16,6 +16,7 @@ from thmm_ext.models.summary.entries import (
     by_part,
     entries_of,
     indexed,
+    inputs_of,
     locations,
     siblings,
     values_of,
@@ -60,6 +61,8 @@ def summary(
         reach = ndtri((1 + level) / 2) * errors / spans
         lower, upper = _moved(estimates, links, -reach), _moved(estimates, links, reach)
     columns = {"estimate": estimates, "std_error": errors, "lower": lower, "upper": upper, "note": notes}
+    if chosen := inputs_of(surface.whole, tables):
+        columns["input"] = np.array([chosen.get(name, "") for name in names], object)
     return pd.DataFrame(columns, pd.Index(names, name="parameter")).iloc[by_part(names)]
 
 

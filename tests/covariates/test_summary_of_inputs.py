@@ -1,0 +1,39 @@
+"""What `summary` says of the parameters that multiply inputs."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+
+import thmm_ext as te
+
+rng = np.random.default_rng(0)
+TABLE = pd.DataFrame({"dose": rng.normal(10, 5, 200), "male": rng.random(200) < 0.5, "year": 2020.0})
+TABLE["female"] = ~TABLE.male
+COUNTS = pd.Series(rng.poisson(np.exp(0.05 * TABLE.dose)))
+
+
+@pytest.mark.parametrize("redundant", [["year"], ["male", "female"]])
+@pytest.mark.parametrize(("family", "peer"), [("poisson", sm.Poisson), ("bernoulli", sm.Logit)])
+def test_inputs_that_repeat_the_intercept_are_not_identified(family, peer, redundant):
+    y = COUNTS if family == "poisson" else COUNTS.clip(upper=1)
+    model = te.TemporalHMM([te.Regression(family, ["dose", *redundant])]).fit(y, inputs=TABLE)
+    intercept, dose, *others = model.summary(y, inputs=TABLE).filter(like="distrib", axis=0).itertuples()
+    assert {row.note for row in [intercept, *others]} == {"not identified"}
+    expected = peer(y, sm.add_constant(TABLE[["dose", *redundant[1:]]].astype(float))).fit(disp=False)
+    assert dose.std_error == pytest.approx(expected.bse["dose"], rel=1e-3)
+
+
+def test_each_slope_is_named_by_its_input():
+    states = [te.Regression("poisson", [1, 0]), te.Regression("poisson", ["dose"])]
+    model = te.TemporalHMM(states, transition_inputs=["female", "dose"], max_iter=2, tol=None, random_state=0)
+    named = model.fit(COUNTS, inputs=TABLE).summary(COUNTS, inputs=TABLE).input
+    assert named[named != ""].to_dict() == {
+        "transition_slopes[0, 1, 0]": "female",
+        "transition_slopes[0, 1, 1]": "dose",
+        "transition_slopes[1, 0, 0]": "female",
+        "transition_slopes[1, 0, 1]": "dose",
+        "distributions[0].coefficients[0, 0]": "male",
+        "distributions[0].coefficients[0, 1]": "dose",
+        "distributions[1].coefficients[0, 0]": "dose",
+    }
