@@ -86,6 +86,8 @@ def test_a_number_is_a_label_where_columns_are_labelled_by_numbers():
     assert_array_equal(batch.chosen((3, 2)), dummies[[3, 2]])
     with pytest.raises(ValueError, match="no column 0"):
         conformed(batch, ((0,),), None)
+    with pytest.raises(ValueError, match="numbered in order"):
+        conformed(with_inputs(as_batch(TABLE.y), pd.DataFrame(U, TABLE.index)), ((0,),), ("1", "0"))
 
 
 def test_groups_are_matched_by_their_labels():

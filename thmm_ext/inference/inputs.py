@@ -136,6 +136,11 @@ def _in_order(batch: Batch, choices: tuple[InputChoice, ...], names: InputNames)
                 f"{batch.name(0)} has {len(own)} columns of inputs, but the model was fitted with {len(names)}: "
                 f"{list(names)}."
             )
+        if own != names and set(own) == set(names):  # an array, or the same table with its columns sorted
+            raise ValueError(
+                f"The model was fitted with inputs labelled {list(names)}, but those of {batch.name(0)} are "
+                "numbered in order. Give a table with those labels, in that order."
+            )
         gaps = frozenset(new for old, new in zip(own, names, strict=True) if old in batch.input_gaps)
         return replace(batch, input_names=names, input_gaps=gaps)
     for choice in choices:
