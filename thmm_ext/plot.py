@@ -15,7 +15,17 @@ from thmm_ext._extras import require
 from thmm_ext.inference.layout import dates_of
 from thmm_ext.metrics import confusion_matrix, det_curve, equal_error_rate
 
-__all__ = ["bands", "confusion", "det", "history", "posteriors", "residuals", "states", "transitions"]
+__all__ = [
+    "bands",
+    "components",
+    "confusion",
+    "det",
+    "history",
+    "posteriors",
+    "residuals",
+    "states",
+    "transitions",
+]
 
 _FEW = 10  # the colours that can be told apart, and the most rows whose cells have room for a number
 _MOST_TICKS = 64
@@ -182,6 +192,35 @@ def residuals(
         for level in (-reach, 0, reach):
             ax.axhline(level, color="grey", linewidth=1, linestyle="--" if level else "-")
     return course, quantiles, memory
+
+
+def components(parts: Any, *, times: Any = None, axes: Any = None) -> Any:
+    """Draw one sequence's `components` of a structural model, each on its own axes.
+
+    Parameters
+    ----------
+    parts : a DataFrame, or a dict of (T,) values by name.
+    axes : one to draw on for each component.
+
+    Returns
+    -------
+    The axes.
+    """
+    if not hasattr(parts, "items") or not len(names := list(parts.keys())):
+        raise ValueError("parts must be a DataFrame or a dict, as components gives for one sequence.")
+    columns, times = [_array(str(name), parts[name], (1,)) for name in names], _times(times, parts)
+    if axes is None:
+        size = (_WIDE[0], 0.6 + 1.5 * len(names))
+        pyplot = require("matplotlib.pyplot", "plot")
+        axes = pyplot.subplots(len(names), sharex=True, squeeze=False, figsize=size, layout="constrained")[1]
+    if len(axes := tuple(np.ravel(axes))) != len(names):
+        raise ValueError(f"There are {len(names)} components but {len(axes)} axes. Give one for each.")
+    for ax, name, values in zip(axes, names, columns, strict=True):
+        ax.plot(_edges(times, len(values))[:-1], values, linewidth=1)
+        _timed(ax, times).set_ylabel(_text(name))
+    for ax in axes[:-1]:
+        ax.set_xlabel("")
+    return axes
 
 
 def confusion(reference: Iterable[Any], predicted: Iterable[Any], *, ax: Any = None) -> Any:

@@ -35,13 +35,16 @@ def with_gaps(rng, x, share=0.3):
 
 
 def condition(parameters, x):
-    """The log-likelihood, and the mean and covariance of all states then all frames, given x where seen."""
+    """The log-likelihood, and the mean and covariance of all states then all frames, given x where seen.
+    Parameters may have a first axis of time."""
     F, H, Q, R, b, d, m, P = parameters
     T, n = len(x), len(m)
-    paths = np.linalg.inv(np.eye(T * n) - np.kron(np.eye(T, k=-1), F))
-    both = np.vstack([paths, np.kron(np.eye(T), H) @ paths])
-    mean = both @ np.concatenate([m, *[b] * (T - 1)]) + np.concatenate([np.zeros(T * n), *[d] * T])
-    joint = both @ block_diag(P, *[Q] * (T - 1)) @ both.T + block_diag(np.zeros((T * n, T * n)), *[R] * T)
+    F, H, Q, R = (np.broadcast_to(each, (T, *each.shape[-2:])) for each in (F, H, Q, R))
+    b, d = (np.broadcast_to(each, (T, each.shape[-1])) for each in (b, d))
+    paths = np.linalg.inv(np.eye(T * n) - block_diag(*F) @ np.eye(T * n, k=-n))
+    both = np.vstack([paths, block_diag(*H) @ paths])
+    mean = both @ np.concatenate([m, *b[1:]]) + np.concatenate([np.zeros(T * n), *d])
+    joint = both @ block_diag(P, *Q[1:]) @ both.T + block_diag(np.zeros((T * n, T * n)), *R)
     seen = np.flatnonzero(~np.isnan(x.ravel()))
     if not len(seen):
         return 0.0, mean, joint
@@ -124,7 +127,7 @@ def statsmodels_smoother(parameters, x, initial=None):
     from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
     F, H, Q, R, b, d, m, P = parameters
-    peer = KalmanSmoother(len(d), len(m), tolerance=0)
+    peer = KalmanSmoother(x.shape[1], len(m), tolerance=0)
     peer.bind(np.ascontiguousarray(x))
     peer.transition, peer.state_intercept, peer.state_cov, peer.selection = F, b, Q, np.eye(len(m))
     peer.design, peer.obs_intercept, peer.obs_cov = H, d, R

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pykalman import KalmanFilter, UnscentedKalmanFilter
+from pykalman.datasets import load_robot
 from pykalman.sqrt import CholeskyKalmanFilter
 from pytest import approx
 
@@ -22,6 +23,7 @@ def peers():
         KalmanFilter(initial_state_mean=0, transition_covariance=0.1, observation_matrices=[[1], [2], [3]]),
         KalmanFilter(transition_matrices=[[1, 1], [0, 1]], observation_matrices=[1, 0]),
         KalmanFilter(),
+        KalmanFilter(observation_covariance=0),
         edited,
     ]
 
@@ -59,18 +61,42 @@ def test_one_step_with_fixed_offsets_is_pykalmans():
 
 
 @pytest.mark.parametrize("name", NAMES[:6])
-def test_a_parameter_that_varies_with_time_is_refused_by_name(name):
-    values = random_parameters(np.random.default_rng(0), 2, 3)._asdict()
-    values[name] = np.stack([values[name]] * 5)
-    with pytest.raises(ValueError, match=f"{name} .* varied with time"):
-        LinearDynamicModel.from_pykalman(KalmanFilter(**values))
+@pytest.mark.parametrize("spare", [0, 1])
+def test_a_parameter_that_varies_with_time_keeps_its_axis(name, spare):
+    rng, moving = np.random.default_rng(0), name.startswith("transition")
+    values = random_parameters(rng, 2, 3)._asdict()
+    values[name] = np.stack(
+        [getattr(random_parameters(rng, 2, 3), name) for _ in range(6 - moving * (1 - spare))]
+    )
+    model, x = LinearDynamicModel.from_pykalman(peer := KalmanFilter(**values)), rng.standard_normal((6, 3))
+    for method in ("filter", "smooth"):
+        for ours, theirs in zip(getattr(model, method)([x]), getattr(peer, method)(x), strict=True):
+            assert_allclose(ours[0], theirs, atol=1e-9)
+    assert_array_equal(getattr(model.to_pykalman(), name), values[name])
+    with pytest.raises(ValueError, match=f"sequence 0 has 4 frames.* {name} for"):
+        model.smooth([x[:4]])
+
+
+def test_pykalmans_robot():
+    robot = load_robot()
+    given = [robot.transition_matrix, robot.observation_matrix, robot.initial_transition_covariance]
+    given += [robot.initial_observation_covariance, robot.transition_offsets, robot.observation_offset]
+    peer = KalmanFilter(
+        *given, robot.initial_state_mean, robot.initial_state_covariance, em_vars=list(NAMES[:4])
+    )
+    model, x = LinearDynamicModel.from_pykalman(peer, max_iter=1, min_variance=0), robot.observations
+    assert_allclose(model.smooth([x]).means[0], peer.smooth(x)[0], atol=1e-7)
+    assert model.score([x]) == approx(peer.loglikelihood(x), rel=1e-10)
+    model.fit([x := x.filled(0)])  # pykalman's EM leaves a masked frame out, where ours fills it in
+    peer.em(x, n_iter=1)
+    for name in NAMES:
+        assert_allclose(getattr(model.to_pykalman(), name), getattr(peer, name), atol=1e-6)
 
 
 @pytest.mark.parametrize(
     ("peer", "message"),
     [
         (UnscentedKalmanFilter(), "UnscentedKalmanFilter"),
-        (KalmanFilter(observation_covariance=0), "observation_covariance is singular"),
         (KalmanFilter(em_vars=["transition_matrix"]), "em_vars names 'transition_matrix'"),
     ],
 )

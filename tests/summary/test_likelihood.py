@@ -69,7 +69,7 @@ def test_an_ldm():
     assert torch.autograd.gradcheck(
         lambda F, Q: likelihood(transition_matrices=F, transition_covariance=Q), (tensor(0.9), tensor([[2]]))
     )
-    assert likelihood(observation_covariance=0.0) == -math.inf
+    assert likelihood(observation_covariance=0.0, transition_covariance=0.0) == -math.inf
 
 
 def test_float32_tensors_get_float32_gradients_and_the_model_is_a_snapshot():

@@ -4,6 +4,7 @@ include "simd/vector.pxi"
 include "simd/multiply.pxi"
 include "kalman/arrays.pxi"
 include "kalman/diffuse.pxi"
+include "kalman/observation.pxi"
 include "kalman/step.pxi"
 include "kalman/job.pxi"
 include "kalman/table.pxi"
@@ -24,27 +25,8 @@ cdef void place(real* target, index row, const real[:, :] source) noexcept nogil
             target[i * row + j] = source[i, j]
 
 
-cdef void project(System* s, Work* work, const real[:, :] H, const real[:, :] L) noexcept nogil:
-    """Whiten [H | I] by R = L L', and rotate the result until H is triangular."""
-    cdef index n = s.n, d = s.d, row = padded(s.n + s.d), i, j
-    cdef real* A = work.A
-    memset(A, 0, d * row * sizeof(real))
-    place(A, row, H)
-    s.log_det = 0
-    for i in range(d):
-        A[i * row + n + i] = 1
-        for j in range(i):
-            add_block(A + i * row, 0, A + j * row, 0, 1, row, -L[i, j])
-        for j in range(row):
-            A[i * row + j] /= L[i, i]
-        s.log_det += log(L[i, i])
-    triangularise(work, A, row, d, row, n)
-    for i in range(d):
-        for j in range(n):
-            s.H[j * s.wd + i] = H[i, j]
-            s.C[j * s.wd + i] = A[i * row + j]
-        for j in range(d):
-            s.W[j * s.wd + i] = A[i * row + n + j]
+cdef const real* first_of(const real[:, :, ::1] values) noexcept:
+    return <const real*>NULL if values is None else &values[0, 0, 0]
 
 
 @cython.final
@@ -60,22 +42,33 @@ cdef class Filter:
     def __init__(
         self, const real[:, :] F, const real[::1] drift, const real[:, :] Lq, const real[:, :] Lp,
         const real[:, :] H, const real[:, :] centre, const real[:, :] Lr, index steps, index flat,
+        const real[:, :] negligible=None,
     ):
         """Q = Lq Lq', and so for P and for R, whose factor is lower triangular.
 
         The first `flat` columns of Lp are diffuse directions: those of the identity, times any one number.
+        A singular R, here or for a frame, needs `negligible`, (1, d).
         """
         cdef System* s = &self.s
         cdef Arena arena = Arena()
         cdef index n = H.shape[1], d = H.shape[0], i
         self.arena = arena
-        s.n, s.d, s.p = n, d, min(n, d)
+        cdef bint singular = False
+        for i in range(d):
+            singular |= Lr[i, i] == 0
+        s.n, s.d, s.p = n, d, d if singular else min(n, d)
+        steps *= s.p <= n  # the table has no room for more
         s.flat, s.unit = flat, Lp[0, 0]
         s.wn, s.wd, s.w2 = padded(n), padded(d), padded(2 * n)
         s.w3, s.wb = padded(3 * n + 1), padded(4 * n + 1)
         s.moves, s.start, s.drift = arena.reals(2 * n * s.wb), arena.reals(n * s.wb), arena.reals(s.wn)
         s.H, s.C, s.W = arena.reals(n * s.wd), arena.reals(n * s.wd), arena.reals(d * s.wd)
         s.centre = arena.reals(2 * s.wd)
+        s.L, s.negligible = arena.reals(d * d), arena.reals(d)
+        if negligible is not None:
+            place(s.negligible, d, negligible)
+        place(s.L, d, Lr)
+        place(s.H, s.wd, H.T)
         place(s.moves, s.wb, F.T)
         place(s.moves + n * s.wb, s.wb, Lq.T)
         place(s.start, s.wb, Lp.T)
@@ -88,7 +81,8 @@ cdef class Filter:
         cdef real* memory = arena.reals(steps * gains_size(s), False)
         self.table.gains = <Gains*>arena.take(steps * sizeof(Gains), False)
         with nogil:
-            project(s, &work, H, Lr)
+            project(s, &work, not singular)
+            self.table.last = -1
             self.steady = fill_table(s, &work, &self.table, steps, memory)
         self.steps = self.table.last + 1
 
@@ -100,12 +94,14 @@ cdef class Filter:
         self, frames, const int64_t[::1] offsets, const int64_t[::1] sequences, bint complete,
         real[::1] scores, poll, bint smooth=False, const real[::1] weights=None, real[:, :, ::1] sums=None,
         real[:, ::1] means=None, real[:, :, ::1] covariances=None, real[:, :, ::1] states=None,
-        bint resume=False, const real[:, :, ::1] noise=None,
+        bint resume=False, const real[:, :, ::1] noise=None, const real[:, ::1] pushes=None, tuple matrices=None,
+        real[:, ::1] details=None, real[:, :, ::1] spreads=None,
     ):
         """Pass over `sequences`, which are given longest first, and fill in their part of each output.
 
         `complete` ones have no gaps and fit the table. They leave covariances, in `sums` too, to the methods
-        below, and can neither `resume` from `states` nor draw a path with `noise`.
+        below, and can neither `resume` from `states` nor draw a path with `noise`, nor take `matrices`:
+        F, Lq, H and Lr for each frame, any of them None.
         """
         cdef Job job
         cdef const float[:, ::1] singles
@@ -125,6 +121,13 @@ cdef class Filter:
         job.means = <real*>NULL if means is None else &means[0, 0]
         job.covariances = <real*>NULL if covariances is None else &covariances[0, 0, 0]
         job.states = <real*>NULL if states is None else &states[0, 0, 0]
+        job.pushes = <const real*>NULL if pushes is None else &pushes[0, 0]
+        job.details = <real*>NULL if details is None else &details[0, 0]
+        job.spreads = <real*>NULL if spreads is None else &spreads[0, 0, 0]
+        job.F = job.Lq = job.H = job.Lr = NULL
+        if matrices is not None:
+            job.F, job.Lq = first_of(matrices[0]), first_of(matrices[1])
+            job.H, job.Lr = first_of(matrices[2]), first_of(matrices[3])
         if complete:
             run_complete(&self.s, &self.table, &job, sequences)
         else:

@@ -13,8 +13,8 @@ from thmm_ext.inference.chunks import Given
 from thmm_ext.inference.hmm import recursions
 from thmm_ext.inference.hmm.chain import Chain
 from thmm_ext.inference.kalman import passes
-from thmm_ext.inference.kalman.gradient import derivatives as kalman_derivatives
-from thmm_ext.inference.kalman.system import NAMES, System
+from thmm_ext.inference.kalman.gradient import by_frames
+from thmm_ext.inference.kalman.system import System
 
 
 class Scores(torch.Tensor):
@@ -136,49 +136,21 @@ def chain_scores(
 
 
 def kalman_scores(
-    system: System, batch: Batch, frames: torch.Tensor, parameters: Sequence[torch.Tensor]
+    system: System,
+    batch: Batch,
+    frames: torch.Tensor,
+    parameters: Sequence[torch.Tensor],
+    by_parameters: Callable[[Batch, Sequence[bool]], list[Float64Array]],
 ) -> torch.Tensor:
-    """Each sequence's log-likelihood. `parameters` are the system's, in the order of its `Matrices`,
-    less m and P if it has an `initial`."""
+    """Each sequence's log-likelihood. `by_parameters` differentiates that of a weighted batch, and is told which
+    of the `parameters` need it."""
     batch = replace(batch, frames=batch.frames.copy())  # the caller may reuse its array before `backward`
 
     def derivatives(weights: Float64Array, needed: Any) -> list[Any]:
-        wanted = {name for name, need in zip(NAMES, needed[1:], strict=False) if need}
-        _require_gradient(system, batch.take(np.flatnonzero(weights)) if system.diffuse else batch, wanted)
-        found = kalman_derivatives(system, passes.expect(system, replace(batch, weights=weights))[1])
-        return [_frame_derivatives(system, batch, weights) if needed[0] else None, *found[: len(parameters)]]
+        own = by_frames(system, batch) * np.repeat(weights, batch.lengths)[:, None] if needed[0] else None
+        return [own, *by_parameters(replace(batch, weights=weights), needed[1:])]
 
     return as_scores(_Likelihood.apply(passes.score(system, batch), derivatives, frames, *parameters), batch)
-
-
-def _require_gradient(system: System, batch: Batch, wanted: set[str]) -> None:
-    for equation, root in [("transition", system.process), ("initial_state", system.start)]:
-        if any(name.startswith(equation) for name in wanted) and not root.any(axis=0).all():
-            raise ValueError(
-                f"{equation}_covariance is singular, so the parameters of its equation have no gradient here. "
-                "Add a little to its diagonal, or call requires_grad_(False) on them."
-            )
-    if any(name.endswith("matrices") for name in wanted):
-        passes.require_determined(system, batch, "F and H have no gradient here")
-
-
-def _frame_derivatives(system: System, batch: Batch, weights: Float64Array) -> Float64Array:
-    own, states = system.parameters, passes.estimate(system, batch, True, False).means
-    errors = states @ own.observation_matrices.T + own.observation_offsets - batch.frames
-    out = np.zeros(errors.shape)
-    for rows, seen in patterns(np.isnan(batch.frames)):
-        noise = own.observation_covariance[np.ix_(seen, seen)]
-        out[np.ix_(rows, seen)] = np.linalg.solve(noise, errors[np.ix_(rows, seen)].T).T
-    return out * np.repeat(weights, batch.lengths)[:, None]
-
-
-def patterns(missing: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The rows that share each pattern of gaps, and the columns that they have."""
-    if not missing.any():
-        return [(np.arange(len(missing)), np.arange(missing.shape[1]))]
-    kinds, kind, counts = np.unique(missing, axis=0, return_inverse=True, return_counts=True)
-    rows = np.split(np.argsort(kind.reshape(-1), kind="stable"), np.cumsum(counts)[:-1])
-    return [(own, np.flatnonzero(~lacking)) for own, lacking in zip(rows, kinds, strict=True)]
 
 
 def as_scores(scores: torch.Tensor, batch: Batch) -> torch.Tensor:

@@ -32,6 +32,15 @@ def spans(starts: IndexArray, lengths: IndexArray) -> IndexArray:
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
+def patterns(missing: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The rows that share each pattern of gaps, and the columns that they have."""
+    if not missing.any():
+        return [(np.arange(len(missing)), np.arange(missing.shape[1]))]
+    kinds, kind, counts = np.unique(missing, axis=0, return_inverse=True, return_counts=True)
+    rows = np.split(np.argsort(kind.reshape(-1), kind="stable"), np.cumsum(counts)[:-1])
+    return [(own, np.flatnonzero(~lacking)) for own, lacking in zip(rows, kinds, strict=True)]
+
+
 @dataclass(slots=True)
 class Batch:
     """Checked sequences. Every method that takes `X` takes one of these without checking it again."""
@@ -55,6 +64,7 @@ class Batch:
         None  # `inputs` with the caller's graph, while a score is differentiated
     )
     inputs_before: Float64Array | None = None  # (sequences, depth, columns): those of the frames `before`
+    varying: dict[str, Float64Array] | None = None  # a linear system's parameters, with a row for each frame
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -104,6 +114,7 @@ class Batch:
             weights=None if self.weights is None else self.weights[sequences],
             priors=None if self.priors is None else self.priors[rows],
             inputs=None if self.inputs is None else self.inputs.take(rows, axis=0),
+            varying=self.varying and {name: values[rows] for name, values in self.varying.items()},
             before=None if self.before is None else self.before[sequences],
             inputs_before=None if self.inputs_before is None else self.inputs_before[sequences],
             numbers=np.asarray(sequences) if self.numbers is None else self.numbers[sequences],
@@ -151,7 +162,7 @@ class Batch:
 
 def join(batches: list[Batch]) -> Batch:
     """The sequences of several batches, in order, as one."""
-    names = batches[0].input_names
+    names, varying = batches[0].input_names, batches[0].varying
 
     def joined(field: str) -> Any:
         parts = [getattr(batch, field) for batch in batches]
@@ -169,6 +180,8 @@ def join(batches: list[Batch]) -> Batch:
         stacked=False,
         layout=None,
         input_gaps=frozenset(names),
+        varying=varying
+        and {name: np.concatenate([b.varying[name] for b in batches if b.varying]) for name in varying},
         **{field: joined(field) for field in ("frames", "weights", "priors", "inputs", "before", "numbers")},
     )
 

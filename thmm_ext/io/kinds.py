@@ -71,9 +71,18 @@ KINDS = {
     ),
     "ldm": Kind(
         ".models.ldm.model:LinearDynamicModel",
-        f"{_MODEL} n_states covariance_type fixed stable min_variance initial variance_floors",
+        f"{_MODEL} n_states covariance_type fixed stable min_variance initial variance_floors "
+        "transition_inputs observation_inputs input_means",
         parameters="transition_matrices observation_matrices transition_covariance observation_covariance "
-        "transition_offsets observation_offsets initial_state_mean initial_state_covariance",
+        "transition_offsets observation_offsets initial_state_mean initial_state_covariance "
+        "transition_coefficients observation_coefficients",
+        caches="_cache",
+    ),
+    "structural": Kind(
+        ".models.ldm.structural.model:StructuralModel",
+        f"{_MODEL} trend seasonal order inputs",
+        parameters="irregular_variance level_variance slope_variance seasonal_variance autoregressive_variance "
+        "autoregressive_coefficients coefficients",
         caches="_cache",
     ),
     "symbol-column": Kind(".inference.columns:SymbolColumn", "name symbols"),

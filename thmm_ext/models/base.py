@@ -187,7 +187,7 @@ class SequenceModel(Distribution):
 
     def _to_come(self, n: int, length: int | None, inputs: Any) -> Batch | None:
         """The checked inputs of n sequences to sample, or None for a model that uses none."""
-        if not (parameters := self._record()).input_choices and inputs is None:
+        if not (parameters := self._current().parameters).input_choices and inputs is None:
             return None
         n, length = arguments.count("n", n), arguments.optional(arguments.count)("length", length)
         batch = (
@@ -335,12 +335,15 @@ class SequenceModel(Distribution):
 
         `sample_weight` has one value a sequence. If training fails or is interrupted, the model stays as it was.
         """
+        return self._fit(X, sample_weight, priors, inputs)
+
+    def _fit(self, X: Any, sample_weight: Any, priors: Any, inputs: Any) -> Self:
         given = (reader := self._read()).parameters
         source, rng = self._source(given, X, sample_weight, priors, inputs, learns=True), self._generator()
         best = fitting.fit(given, source, rng, self.verbose)
         trained = best.parameters
-        _warn(best.notes, depth=4)
-        _warn(best.shortfall, depth=4, category=ConvergenceWarning)
+        _warn(best.notes, depth=5)
+        _warn(best.shortfall, depth=5, category=ConvergenceWarning)
         self._write(reader, trained)
         self._reset_cache()
         self.history = best.history

@@ -34,6 +34,8 @@ DARING = 4.0  # of the first bolder step, and its growth after each that gains
 class Trainable(Parameters):
     """The record of a whole model, with that model's mathematics. No method changes it."""
 
+    STEPS_BEFORE_CHART = 3  # of EM, which is the quicker far from a maximum
+
     def checked(self, batch: Batch) -> Batch:
         """The batch, with as many features as the model and with its inputs as the model takes them."""
         batch = as_batch(batch, self.n_features)
@@ -262,9 +264,9 @@ class _Run(Generic[Record]):
         while True:
             self._record(step.objective, step.statistics)
             path, ahead = [*path[-3:], step.new], None
+            if stopping.accelerated and len(path) > parameters.STEPS_BEFORE_CHART and parameters.has_chart:
+                return self._ascend(Ascent(step.old, step.statistics, self.source))
             if len(path) == 4 and stopping.gain is not None:
-                if stopping.accelerated and parameters.has_chart:
-                    return self._ascend(Ascent(step.old, step.statistics, self.source))
                 self._estimate_gain()
                 converged = self._is_close()
                 if (proposal := self._proposal(path[1:], converged)) is not None:

@@ -19,6 +19,9 @@ TRIALS = 12  # of one line search
 class Chart(Protocol):
     """Records as vectors. Each is within the constraints, and the objective's curvature is about 1 or less."""
 
+    CALIBRATED: (
+        bool  # whether that curvature is near 1 in every direction, so that the gradient shows the gain left
+    )
     start: Float64Array
 
     def record(self, vector: Float64Array) -> Any:
@@ -103,7 +106,8 @@ class Ascent:
             self.point, self._gains = new, (self._gains[1], new.objective - old.objective)
             self._direction = self._inverse.times(new.gradient)
             # The curvature is unknown in directions that were not tried, so the last gains count too.
-            self.remaining_gain = max(self._promised(), *self._gains)
+            past = self._gains[1] / 30 if self.chart.CALIBRATED else max(self._gains)
+            self.remaining_gain = max(self._promised(), past)
             yield new
 
     def _promised(self) -> float:

@@ -14,6 +14,9 @@ cdef struct System:
     real* W  # (d, wd): whitens a frame, and rotates it so that only the first p values see the state
     real* C  # (n, wd): H'W
     real* centre  # (2, wd): subtracted from a frame in turn, so that a large offset loses no digits
+    real* L  # (d, d): R = L L', lower triangular. A value that has no noise of its own has 0 on the diagonal
+    real* negligible  # (d,): a deviation that is lost in rounding beside each feature's
+    index n_exact  # how many values have no noise
     real log_det  # half the log-determinant of R
 
 cdef struct Work:
@@ -26,6 +29,7 @@ cdef struct Work:
     real* scratch
     index* missing  # (d + 1,): the features that the frame lacks, and in the last place how many
     real* turned  # (n, 2n): see `split_flat`
+    index* exact  # (d + n,): which rows of A are values without noise
     index flat, unseen  # how many rows of the next S are flat, and how many of Sf
 
 
@@ -40,6 +44,7 @@ cdef Work new_work(const System* s, Arena arena) except *:
     work.scratch = arena.reals((s.d + 3 * s.n) * max(s.wd, s.w3), False)
     work.missing = <index*>arena.take((s.d + 1) * sizeof(index))
     work.turned = arena.reals(2 * s.n * s.n, False)
+    work.exact = <index*>arena.take((s.d + s.n) * sizeof(index), False)
     work.flat, work.unseen = s.flat, 0
     for i in range(LANES):
         work.ramp[i] = i
@@ -52,6 +57,13 @@ cdef inline void copy_block(
     cdef index r
     for r in range(rows):
         memcpy(target + r * target_row, source + r * source_row, columns * sizeof(real))
+
+
+cdef void transpose(real* target, index target_row, const real* source, index rows, index columns) noexcept nogil:
+    cdef index r, c
+    for r in range(rows):
+        for c in range(columns):
+            target[c * target_row + r] = source[r * columns + c]
 
 
 cdef inline void add_block(

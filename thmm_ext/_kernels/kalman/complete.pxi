@@ -118,7 +118,7 @@ cdef real* filter_group(
     const System* s, const Table* table, const Job* job, Group* g, bint keep
 ) noexcept nogil:
     """Score the group. Returns the end of the rows written to `forward`."""
-    cdef index t = 0, rows = g.size, steps, w2 = s.w2, wd = s.wd
+    cdef index t = 0, rows = g.size, steps, w2 = s.w2, wd = s.wd, i
     cdef real* before = g.forward
     cdef real* first = g.forward + GROUP * w2
     cdef real* out = first
@@ -130,6 +130,8 @@ cdef real* filter_group(
         read_tile(s, job, g, t, steps, rows)
         multiply(steps * rows, wd, s.d, g.X, wd, 1, s.W, wd, g.Y, wd)
         multiply(steps * rows, w2, s.p, g.Y, wd, 1, gains.from_frame, w2, out, w2)
+        for i in range(0 if job.pushes == NULL else steps * rows):
+            push(s, job, g.starts[i % rows] + t + i // rows, out + i * w2 + s.p)
         recur(steps, rows, s.n, w2, gains.from_state, g.drift, before, out, rows * w2, s.p, g.product)
         add_squares(g.squares, g.Y, wd, g.is_residual, s.p, s.d, steps, rows)
         add_squares(g.squares, out, w2, g.is_error, 0, s.p, steps, rows)
@@ -209,6 +211,8 @@ cdef void smooth_group(
             read_tile(s, job, g, t, steps, rows)
             multiply(steps * rows, wd, n, g.V + n, w3, 1, s.H, wd, g.Y, wd)
             add_block(g.X, 0, g.Y, 0, 1, steps * rows * wd, -1)
+            for i in range(0 if job.details == NULL else steps * rows):
+                write_details(s, job, g.starts[i % rows] + t + i // rows, g.V + i * w3, g.X + i * wd)
             if job.weights != NULL:
                 for i in range(steps * rows):
                     weigh(s, g.V + i * w3, g.X + i * wd, sqrt(job.weights[g.sequences[i % rows]]))

@@ -1,4 +1,5 @@
-# Sequences that need a covariance recursion of their own: those with gaps, and those that outlast the table.
+# Sequences that need a covariance recursion of their own: those with gaps or with matrices for each frame, and
+# those that outlast the table.
 #
 # A missing value is an unknown with a flat prior, which the same triangularisation eliminates. Smoothing
 # keeps the filter's state once a block, and filters each block again on its way back. Far enough
@@ -24,7 +25,30 @@ cdef struct Tape:
     Group group  # of one block
     real* state  # (2 + n, n): as `write_state` leaves it after a steady block
     real* before  # (n, w3): the smoothed covariance of x, one frame later
+    System* varying  # the system of the pass, if it is rewritten for each frame
     double work_done  # multiplications since Python last had a turn
+
+
+cdef void own_arrays(System* s, const Job* job, Arena arena) except *:
+    """Give a copy of the system its own memory for what `vary` writes."""
+    s.moves = <real*>memcpy(arena.reals(2 * s.n * s.wb), s.moves, 2 * s.n * s.wb * sizeof(real))
+    if job.H != NULL or job.Lr != NULL:
+        s.H = <real*>memcpy(arena.reals(s.n * s.wd), s.H, s.n * s.wd * sizeof(real))
+        s.C, s.W, s.p = arena.reals(s.n * s.wd), arena.reals(s.d * s.wd), s.d
+
+
+cdef void vary(System* s, Work* work, const Job* job, index frame) noexcept nogil:
+    cdef index n = s.n, d = s.d
+    if job.F != NULL:
+        transpose(s.moves, s.wb, job.F + frame * n * n, n, n)
+    if job.Lq != NULL:
+        transpose(s.moves + n * s.wb, s.wb, job.Lq + frame * n * n, n, n)
+    if job.H != NULL:
+        transpose(s.H, s.wd, job.H + frame * d * n, d, n)
+    if job.Lr != NULL:
+        s.L = <real*>job.Lr + frame * d * d
+    if job.H != NULL or job.Lr != NULL:
+        project(s, work, False)
 
 
 cdef real filter_frame(
@@ -36,6 +60,8 @@ cdef real filter_frame(
     cdef real* V = tape.V + slot * s.w3
     cdef real* A = work.A
     cdef real squares = 0, log_det
+    if tape.varying != NULL:
+        vary(tape.varying, work, job, frame)
     read_frame(s, job, frame, tape.projected)
     multiply(1, wd, n, tape.a, 0, 1, s.H, wd, tape.residual, wd)
     for j in range(d):
@@ -63,6 +89,8 @@ cdef real filter_frame(
     add_block(tape.filtered, 0, tape.a, 0, 1, s.wn, 1)
     multiply(1, s.wn, n, tape.filtered, 0, 1, s.moves, s.wb, tape.a, s.wn)
     add_block(tape.a, 0, s.drift, 0, 1, s.wn, 1)
+    if job.pushes != NULL:
+        push(s, job, frame, tape.a)
     if keep:
         memset(V, 0, s.w3 * sizeof(real))
         memcpy(V + n, tape.filtered, n * sizeof(real))
@@ -114,10 +142,11 @@ cdef void record_noise(
 
 
 cdef void add_noise(
-    const System* s, Work* work, Tape* tape, index slot, real* sums, real weight
+    const System* s, Work* work, const Job* job, Tape* tape, index frame, index slot, real weight
 ) noexcept nogil:
     """Finish the noise's mean now that x is smoothed, and add its covariances with z and itself."""
-    cdef index n = s.n, wd = s.wd
+    cdef index n = s.n, wd = s.wd, row = 2 * s.n + s.d
+    cdef real* sums = job.sums
     cdef real* loadings = tape.loadings + slot * n * wd
     cdef real* with_x = work.scratch
     cdef real* product = work.scratch + n * wd
@@ -125,6 +154,11 @@ cdef void add_noise(
     add_block(tape.noise + slot * wd, 0, product, 0, 1, wd, 1)
     multiply(n, wd, n, tape.joint + n * s.w3 + 2 * n + 1, s.w3, 1, loadings, wd, product, wd)
     add_block(block_of(s, sums, MIXED), sums_row(s), product, wd, n, wd, weight)
+    if job.details != NULL:
+        write_details(s, job, frame, tape.V + slot * s.w3, tape.noise + slot * wd)
+    if job.spreads != NULL:
+        copy_block(job.spreads + frame * n * row, row, tape.joint + n * s.w3, s.w3, n, 2 * n)
+        copy_block(job.spreads + frame * n * row + 2 * n, row, product, wd, n, s.d)
     multiply(n, wd, n, x_block(s, tape.joint), s.w3, 1, loadings, wd, with_x, wd)
     multiply(s.d, wd, n, loadings, 1, wd, with_x, wd, product, wd)
     add_block(block_of(s, sums, NOISE), sums_row(s), product, wd, s.d, wd, weight)
@@ -160,7 +194,7 @@ cdef void smooth_block(
         if job.covariances != NULL:
             copy_block(job.covariances + frame * n * n, n, tape.joint + n * w3 + n, w3, n, n)
         if job.sums != NULL:
-            add_noise(s, work, tape, i, job.sums, weight)
+            add_noise(s, work, job, tape, frame, i, weight)
             add_joint(s, job.sums, ALL, tape.joint, weight)
             if weight != 1:
                 weigh(s, V, tape.noise + i * s.wd, sqrt(weight))
@@ -286,8 +320,14 @@ cdef int run_sequence(const System* s, Work* work, const Job* job, Tape* tape, i
 
 cdef int run_general(const System* s, const Gains* steady, const Job* job, const int64_t[::1] sequences) except -1:
     cdef Arena arena = Arena()
-    cdef Work work = new_work(s, arena)
+    cdef System varying = s[0]
     cdef Tape tape
+    tape.varying = NULL
+    if varies(job):
+        own_arrays(&varying, job, arena)
+        s = tape.varying = &varying
+        steady = NULL
+    cdef Work work = new_work(s, arena)
     cdef Gains gains
     cdef index i, longest = job.offsets[sequences[0] + 1] - job.offsets[sequences[0]]
     cdef index block = min(longest, BLOCK) if job.smooth else 0

@@ -11,6 +11,13 @@ cdef struct Job:
     real* scores
     const real* weights  # this and the rest may be NULL
     const real* noise  # (frames, 2, n)
+    const real* pushes  # (frames, n): added to the drift of the move out of each frame
+    const real* F  # (frames, n, n): of that move. This and the next three take the place of the system's
+    const real* Lq  # (frames, n, n)
+    const real* H  # (frames, d, n)
+    const real* Lr  # (frames, d, d)
+    real* details  # (frames, 2n + d): with `sums`, the smoothed means of [w | z | r], which are named below
+    real* spreads  # (frames, n, 2n + d): and the covariances of z with those
     real* means  # (frames, n)
     real* covariances  # (frames, n, n)
     real* states  # (sequences, 2 + n, n): after the last frame, the predicted mean, factor and number of flat rows
@@ -66,6 +73,24 @@ cdef inline void weigh(const System* s, real* V, real* noise, real root) noexcep
         V[j] *= root
     for j in range(s.d):
         noise[j] *= root
+
+
+cdef inline void write_details(
+    const System* s, const Job* job, index frame, const real* V, const real* noise
+) noexcept nogil:
+    cdef real* row = job.details + frame * (2 * s.n + s.d)
+    memcpy(row, V, 2 * s.n * sizeof(real))
+    memcpy(row + 2 * s.n, noise, s.d * sizeof(real))
+
+
+cdef inline void push(const System* s, const Job* job, index frame, real* a) noexcept nogil:
+    cdef index j
+    for j in range(s.n):
+        a[j] += job.pushes[frame * s.n + j]
+
+
+cdef inline bint varies(const Job* job) noexcept nogil:
+    return job.F != NULL or job.Lq != NULL or job.H != NULL or job.Lr != NULL
 
 
 cdef inline void read_frame(const System* s, const Job* job, index frame, real* out) noexcept nogil:

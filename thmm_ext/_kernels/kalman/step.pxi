@@ -28,16 +28,26 @@ cdef real step(
 
     Row k of A then starts [0 | U | inv(U)' | r], where the filtered x is (r' + noise) inv(U)'. B becomes
     [next S | D] above [0 | N], where [w | z | 1 | x] = its filtered mean + (next x) D + rest N; without
-    `backward`, only the next S. Returns half the log-determinant of the whitened innovation's covariance.
+    `backward`, only the next S. Returns half the log-determinant of the whitened innovation's covariance,
+    or NaN if a value without noise has no variance at all.
     """
-    cdef index n = s.n, wa = work.wa, i, width = s.wb if backward else s.wn
+    cdef index n = s.n, wa = work.wa, i, width = s.wb if backward else s.wn, used = 0
     cdef const real* inverse = work.A + k * wa + k + n
     cdef real product = 1, total = 0
     work.unseen = 0
+    if s.n_exact:
+        for i in range(rows + n):
+            work.exact[i] = i < rows and s.L[i * (s.d + 1)] == 0
+        used = eliminate(work, rows, 0, k, True)
     if work.flat:
         work.unseen = split_flat(s, work, S, work.flat, k)
         total = -drop_priors(s, work, work.flat, work.unseen, rows, k)
-    triangularise(work, work.A, wa, rows + n, wa, k + n)
+    if not s.n_exact:
+        triangularise(work, work.A, wa, rows + n, wa, k + n)
+    else:
+        eliminate(work, rows + n, k, k + work.unseen, True)  # what stays flat must keep its place
+        if used + eliminate(work, rows + n, k + work.unseen, k + n, False) < s.n_exact:
+            total = NAN
     for i in range(k + n):
         product *= work.A[i * wa + i]
         if not 1e-100 < product < 1e100:

@@ -3,8 +3,10 @@
 import numpy as np
 from scipy.linalg.lapack import dgesv
 
-from thmm_ext.inference.batch import Float64Array
-from thmm_ext.inference.kalman.system import Matrices, System, identity
+from thmm_ext.inference.batch import Batch, Float64Array, patterns
+from thmm_ext.inference.kalman import passes
+from thmm_ext.inference.kalman.changes import changes_of, times
+from thmm_ext.inference.kalman.system import Matrices, System, identity, left_inverse
 from thmm_ext.inference.statistics import Statistics
 
 
@@ -24,6 +26,35 @@ def derivatives(system: System, statistics: Statistics) -> Matrices:
     return Matrices(F, H, Q, R, b, d, m, P)
 
 
+def by_coefficients(system: System, statistics: Statistics, part: str) -> Float64Array:
+    """The derivatives by the coefficients of one equation's inputs."""
+    n, centre = system.n_states, system.effects[part].centre
+    if part == "transition":
+        inverse, total = _inverse(system.process), statistics["shocks"][n + 1 :, n]
+    else:
+        inverse = left_inverse(system.noise)
+        total = inverse @ statistics[part][n + 1 :, n]
+    return inverse.T @ (statistics[f"{part}_inputs"][:, -len(total) :].T + total[:, None] * centre)
+
+
+def by_frames(system: System, batch: Batch) -> Float64Array:
+    """(frames, features): the derivatives of each sequence's log-likelihood by its values; 0 by a missing one."""
+    centre, *_, H, noise = changes_of(system, batch).filled(system)
+    if not np.einsum("...ii->...i", noise).all():
+        raise ValueError("observation_covariance is singular, so the frames have no gradient here.")
+    errors = (
+        times(H, passes.estimate(system, batch, True, False).means - system.origin) + centre - batch.frames
+    )
+    out, R = np.zeros(errors.shape), noise @ noise.mT
+    for rows, seen in patterns(np.isnan(batch.frames)):
+        at = np.ix_(rows, seen)
+        if R.ndim == 2:
+            out[at] = np.linalg.solve(R[np.ix_(seen, seen)], errors[at].T).T
+        else:
+            out[at] = np.linalg.solve(R[np.ix_(rows, seen, seen)], errors[at][..., None])[..., 0]
+    return out
+
+
 def through_stationary_start(system: System, statistics: Statistics) -> tuple[Float64Array, ...]:
     """What the first state adds to the derivatives by F, b and Q."""
     own, (by_mean, by_covariance) = system.parameters, _first_state(system, statistics)
@@ -36,17 +67,21 @@ def _first_state(system: System, statistics: Statistics) -> tuple[Float64Array, 
     return slopes[:, 0], covariance
 
 
+def _inverse(root: Float64Array) -> Float64Array:
+    *_, inverse, singular = dgesv(root, identity(len(root)))
+    if not singular:
+        return inverse
+    deviations = np.sqrt((root**2).sum(axis=1))
+    scale = 1 / np.where(deviations > 0, deviations, 1)
+    return np.linalg.pinv(root * scale[:, None]) * scale
+
+
 def _gaussian(
     moments: Float64Array, k: int, root: Float64Array, whitened: bool = False
 ) -> tuple[Float64Array, Float64Array]:
     """From the moments of k regressors, the last of which is 1, and a noise whose covariance has this root:
     the derivatives by its coefficients and by that covariance."""
-    unit = identity(len(root))
-    *_, inverse, singular = dgesv(root, unit)
-    if singular:
-        deviations = np.sqrt((root**2).sum(axis=1))
-        scale = 1 / np.where(deviations > 0, deviations, 1)
-        inverse = np.linalg.pinv(root * scale[:, None]) * scale
+    unit, inverse = identity(len(root)), _inverse(root)
     cross, squares = moments[k:, :k], moments[k:, k:]
     if not whitened:
         cross, squares = inverse.dot(cross), inverse.dot(squares).dot(inverse.T)

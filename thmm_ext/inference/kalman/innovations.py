@@ -8,6 +8,7 @@ import numpy as np
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.chunks import WORKING_BYTES
 from thmm_ext.inference.kalman import passes
+from thmm_ext.inference.kalman.changes import changes_of, times
 from thmm_ext.inference.kalman.system import System
 
 
@@ -18,30 +19,28 @@ def standardized(system: System, batch: Batch) -> Float64Array:
     """
     out, n = np.empty(batch.frames.shape), system.n_states
     size = max(WORKING_BYTES // (32 * (n + system.n_features) ** 2), 1)
-    F, H, Q, R, b, d, *_ = system.parameters
+    changes = changes_of(system, batch)
     for i, (start, end) in enumerate(pairwise(batch.offsets.tolist())):
-        state, mean, n_flat = None, system.origin, n * system.diffuse
-        roots = np.eye(n) if system.diffuse else system.start.T
+        state, mean, n_flat = None, np.zeros(n), system.n_flat
+        roots = np.where(np.arange(n)[:, None] < n_flat, np.eye(n), system.start.T)
         while start < end:
             stop = min(start + (1 if n_flat else size), end)
             frames, offsets = batch.frames[start:stop], np.array([0, stop - start], np.int64)
             piece = replace(batch, frames=frames, offsets=offsets, numbers=np.array([i]), layout=None)
-            (_, means, covariances), state = passes.resume(system, piece, state)
+            own = changes.at(slice(start, stop))
+            (_, means, covariances), state = passes.resume(system, piece, own, state)
             assert covariances is not None
-            means = np.vstack([mean, means[:-1] @ F.T + b])
+            _, drift, F, process, *_ = own.at(slice(-1)).filled(system)
+            means = np.vstack([mean, (F @ (means[:-1] - system.origin)[..., None])[..., 0] + drift])
             covariances = np.concatenate(
-                [[roots[n_flat:].T @ roots[n_flat:]], F @ covariances[:-1] @ F.T + Q]
+                [[roots[n_flat:].T @ roots[n_flat:]], F @ covariances[:-1] @ F.mT + process @ process.mT]
             )
-            errors, spreads = frames - d - means @ H.T, H @ covariances @ H.T + R
+            centre, *_, H, noise = own.filled(system)
+            errors, spreads = frames - centre - times(H, means), H @ covariances @ H.mT + noise @ noise.mT
             if n_flat:
-                _eliminate(errors[0], spreads[0], roots[:n_flat], H)
+                _eliminate(errors[0], spreads[0], roots[:n_flat], H.reshape(-1, n))
             out[start:stop] = _whitened(errors, spreads)
-            start, mean, roots, n_flat = (
-                stop,
-                state[0, 0] + system.origin,
-                state[0, 1:-1],
-                int(state[0, -1, 0]),
-            )
+            start, mean, roots, n_flat = stop, state[0, 0], state[0, 1:-1], int(state[0, -1, 0])
     return out
 
 

@@ -1,4 +1,4 @@
-"""Scoring, filtering, smoothing, forecasting and sampling in a linear-Gaussian system."""
+"""Scoring, filtering, smoothing and the E-step in a linear-Gaussian system."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
-from thmm_ext.inference.dispatch import kernel
-from thmm_ext.inference.kalman.system import UNSEEN, System, identity
+from thmm_ext.inference.kalman.changes import NONE, Changes, changes_of
+from thmm_ext.inference.kalman.frame_sums import add_frame_sums, outputs_for
+from thmm_ext.inference.kalman.system import UNSEEN, System, identity, left_inverse
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.threads import parallel_map, stop_if_interrupted
 
@@ -34,8 +35,13 @@ class Estimates(NamedTuple):
 class Pass:
     """A batch sorted into the sequences that share one table of gains and those that need their own."""
 
-    def __init__(self, system: System, batch: Batch, share: bool = True) -> None:
-        self.system, self.batch = system, batch
+    def __init__(
+        self, system: System, batch: Batch, share: bool = True, changes: Changes | None = None
+    ) -> None:
+        self.system, self.batch, self.frames = system, batch, batch.frames
+        self.changes = changes = changes or changes_of(system, batch)
+        if changes.shifts is not None:
+            self.frames = batch.frames - changes.shifts
         self.scores = np.empty(len(batch))
         self.lengths = lengths = batch.lengths
         if len(lengths) == 1:
@@ -43,7 +49,10 @@ class Pass:
         else:
             order = np.arange(len(lengths)) if batch.stacked else np.argsort(-lengths, kind="stable")
         longest = int(lengths[order[0]])
-        self.filter = system.filter_for(longest if share else 1)
+        if changes is NONE or changes.matrices is None:
+            self.filter = system.filter_for(longest if share else 1)
+        else:
+            self.filter = system.varying_filter()
         reach = longest if self.filter.steady else self.filter.steps
         if not share:
             self.complete, self.general = order[:0], order
@@ -69,18 +78,27 @@ class Pass:
 
     def run(self, new_sums: Callable[[], Any] = lambda: None, **outputs: Any) -> list[Any]:
         """Fill `scores` and the kernel's other `outputs`, and return each chunk's sums."""
-        batch = self.batch
+        batch, changes = self.batch, self.changes
+        if changes is not NONE:
+            outputs.update(pushes=changes.pushes, matrices=changes.matrices)
 
         def run_chunk(chunk: tuple[IndexArray, bool]) -> Any:
             sums = new_sums()
             self.filter.run(
-                batch.frames, batch.offsets, *chunk, self.scores, stop_if_interrupted, sums=sums, **outputs
+                self.frames, batch.offsets, *chunk, self.scores, stop_if_interrupted, sums=sums, **outputs
             )
             return sums
 
         parts = parallel_map(run_chunk, self._chunks(self.complete, True) + self._chunks(self.general, False))
         if np.isnan(self.scores).any():
             place = batch.name(int(np.isnan(self.scores).argmax()))
+            if self.system.singular or (
+                changes.noise is not None and not np.einsum("tii->ti", changes.noise).all()
+            ):
+                raise ValueError(
+                    f"A value in {place} has no variance given those before it, so it has no density. Add noise "
+                    "to observation_covariance or transition_covariance, or mark that value missing."
+                )
             raise ValueError(
                 f"The state's mean or variance overflowed in {place}. "
                 "Rescale the data, or keep the eigenvalues of transition_matrices at most 1 in size."
@@ -108,7 +126,7 @@ def estimate(system: System, batch: Batch, smooth: bool, with_covariances: bool)
     found = _estimate(system, batch, True, True)
     assert wide.covariances is not None and found.covariances is not None
     flat = wide.covariances - found.covariances
-    _mark_infinite(found.covariances, flat, 1e-24 * np.einsum("tii->t", flat)[:, None])
+    mark_infinite(found.covariances, flat, 1e-24 * np.einsum("tii->t", flat)[:, None])
     return found
 
 
@@ -126,7 +144,7 @@ def require_determined(system: System, batch: Batch, purpose: str) -> None:
         )
 
 
-def _mark_infinite(covariances: Float64Array, flat: Float64Array, rounding: Float64Array) -> None:
+def mark_infinite(covariances: Float64Array, flat: Float64Array, rounding: Float64Array) -> None:
     """Add infinity times `flat`. A variance in it that does not exceed `rounding` is 0."""
     variances = np.einsum("tii->ti", flat)
     deviations = np.sqrt(np.where(variances > rounding, variances, np.inf))
@@ -161,9 +179,11 @@ def expect(system: System, batch: Batch) -> tuple[Float64Array, Statistics]:
     those of [v | the next process noise] over all but last frames, and "start" those of [1 | z - m] over
     first frames. Moments of the noises, unlike those of frames and states, leave nothing large to cancel.
     "shocks" is "transition" with the noise whitened, which keeps its digits however nearly singular Q is.
+    `add_frame_sums` has the rest.
     """
     n, d, run = system.n_states, system.n_features, Pass(system, batch)
-    parts = run.run(run.filter.new_sums, smooth=True, weights=batch.weights)
+    outputs = {} if run.changes is NONE else outputs_for(system, run.changes, len(batch.frames))
+    parts = run.run(run.filter.new_sums, smooth=True, weights=batch.weights, **outputs)
     sums, shared = sum(parts[1:], parts[0])
     weights = np.ones(len(batch)) if batch.weights is None else batch.weights
     if len(run.complete):
@@ -190,6 +210,10 @@ def expect(system: System, batch: Batch) -> tuple[Float64Array, Statistics]:
     observation[n + 1 :, : n + 1] = observation[: n + 1, n + 1 :].T
     upper = sums[-d:, :d] + H @ spread
     observation[n + 1 :, n + 1 :] = np.where((channels := np.arange(d))[:, None] < channels, upper, upper.T)
+    if system.singular:  # what lies outside the range of R is rounding
+        keep = identity(n + 1 + d).copy()
+        keep[n + 1 :, n + 1 :] = system.noise @ left_inverse(system.noise)
+        observation = keep @ observation @ keep.T
 
     order = (np.arange(q) + n) % q
     shocks = (joint[0] - joint[2])[order[:, None], order] * (moves > 0)
@@ -199,32 +223,17 @@ def expect(system: System, batch: Batch) -> tuple[Float64Array, Statistics]:
     transition = colour.dot(shocks).dot(colour.T)
     order = np.arange(-1, n) % (n + 1) + n
     start = joint[1][order[:, None], order]
-    return run.scores, Statistics(observation=observation, transition=transition, shocks=shocks, start=start)
+    statistics = Statistics(observation=observation, transition=transition, shocks=shocks, start=start)
+    if outputs:
+        add_frame_sums(statistics, system, batch, run.changes, **outputs)
+    return run.scores, statistics
 
 
-def forecast(system: System, batch: Batch, steps: int) -> tuple[Float64Array, Float64Array]:
-    """The means (sequences, steps, features) and covariances of the frames after each sequence."""
-    n, (F, H, Q, R, *_) = system.n_states, system.parameters
-    states = np.empty((len(batch), 2 + n, n))
-    Pass(system, batch).run(states=states)
-    mean, roots, is_flat = states[:, 0], states[:, 1:-1], np.arange(n)[:, None] < states[:, -1:, :1]
-    flat, roots = roots * is_flat if is_flat.any() else None, roots * ~is_flat
-    covariance = roots.mT @ roots
-    means = np.empty((len(batch), steps, system.n_features))
-    covariances = np.empty((*means.shape, system.n_features))
-    for step in range(steps):
-        means[:, step] = mean @ H.T + system.centre[0]
-        covariances[:, step] = H @ covariance @ H.T + R
-        if flat is not None:
-            seen, terms, flat = flat @ H.T, np.abs(flat) @ np.abs(H.T), flat @ F.T
-            _mark_infinite(covariances[:, step], seen.mT @ seen, 1e-20 * (terms**2).sum(axis=1))
-        mean, covariance = mean @ F.T + system.drift, F @ covariance @ F.T + Q
-    return means, covariances
-
-
-def resume(system: System, batch: Batch, state: Float64Array | None) -> tuple[Estimates, Float64Array]:
+def resume(
+    system: System, batch: Batch, changes: Changes, state: Float64Array | None
+) -> tuple[Estimates, Float64Array]:
     """Filter one more piece of a sequence, from the state that the last piece returned."""
-    n, run = system.n_states, Pass(system, batch, share=False)
+    n, run = system.n_states, Pass(system, batch, False, changes)
     means, covariances = np.empty((len(batch.frames), n)), np.empty((len(batch.frames), n, n))
     after = np.empty((1, 2 + n, n)) if state is None else state.copy()
     run.run(means=means, covariances=covariances, states=after, resume=state is not None)
@@ -239,25 +248,3 @@ def sample_paths(system: System, batch: Batch, count: int, rng: np.random.Genera
     for path in paths:
         run.run(smooth=True, means=path, noise=rng.standard_normal((len(path), 2, n)))
     return np.ascontiguousarray(paths.swapaxes(0, 1)) + system.origin
-
-
-def sample(system: System, count: int, length: int, rng: np.random.Generator) -> Float64Array:
-    """(count, length, features): sequences drawn from the system. A diffuse first state is at its origin."""
-    n, d, (F, H, *_) = system.n_states, system.n_features, system.parameters
-    shocks = rng.standard_normal((count, length, n))
-    states = (product(shocks.reshape(-1, n), system.process.T) + system.drift).reshape(shocks.shape)
-    states[:, 0] = product(shocks[:, 0], system.start.T) * (not system.diffuse)
-    system.kernel.propagate(np.ascontiguousarray(F), states)
-    frames = product(rng.standard_normal((count * length, d)), system.noise.T) + system.centre[0]
-    frames += product(states.reshape(-1, n), H.T)
-    if not np.isfinite(frames).all():
-        raise ValueError(
-            f"The state overflows within {length} frames, as transition_matrices is unstable. "
-            "Ask for fewer frames, or fit with stable=True."
-        )
-    return frames.reshape(count, length, d)
-
-
-def product(a: Float64Array, b: Float64Array) -> Float64Array:
-    """a @ b for as many rows as there are frames. BLAS would wake threads that then spin beside ours."""
-    return kernel("kalman", np.float64, b.shape[1]).product(a, b)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from thmm_ext.inference.batch import Float64Array
-from thmm_ext.inference.kalman.system import COVARIANCES, FIRST_STATE, NAMES, Matrices, eigh, factor
+from thmm_ext.inference.kalman.system import COVARIANCES, FIRST_STATE, NAMES, Matrices, System, eigh, factor
 from thmm_ext.models.ldm.update import whitener
 
 MOST_FOR_RANKS = 20  # states. The ranks cost n⁶
@@ -43,15 +43,20 @@ def standard(
     return (turn * signs).T @ A
 
 
-def n_identified(parameters: Matrices, fixed: Collection[str], diagonal: bool, initial: str | None) -> int:
+def n_identified(system: System, fixed: Collection[str], diagonal: bool, varying: Collection[str]) -> int:
     """How many numbers training learns, less the directions among them that leave the likelihood unchanged.
 
     Those are the changes of basis that move nothing fixed; and, where states outnumber channels, the ways to move
-    variance between Q and the states that a frame does not see. They are counted at typical values.
+    variance between Q and the states that a frame does not see. They are counted at typical values, and
+    those of a `varying` parameter differ freely from frame to frame.
     """
+    parameters, initial = system.parameters, system.initial
     (d, n), rng = parameters.observation_matrices.shape, np.random.default_rng(0)
     free = _free_entries(parameters, fixed, diagonal)
     count = sum(int((np.triu(mask) if name in COVARIANCES else mask).sum()) for name, mask in free.items())
+    for part, effect in system.effects.items():
+        noisy = np.count_nonzero(getattr(parameters, f"{part}_covariance").diagonal())
+        count += int(noisy) * len(effect.centre) * (f"{part}_coefficients" not in fixed)
     unused = FIRST_STATE if initial else ()
     if not count:
         return 0
@@ -65,6 +70,15 @@ def n_identified(parameters: Matrices, fixed: Collection[str], diagonal: bool, i
     changes, others = _invariances(Matrices(**typical))
     used = [(changes[i], free[name]) for i, name in enumerate(NAMES) if name not in unused]
     held = np.hstack([others, *(change[:, ~mask] for change, mask in used)])
+    for name in [*varying] * (n + 1):
+        value = rng.standard_normal(typical[name].shape)
+        more, others = _invariances(
+            Matrices(**typical | {name: value + value.T if name in COVARIANCES else value})
+        )
+        held = np.hstack([held, others, more[NAMES.index(name)].reshape(len(held), -1)])
+    if "transition" in system.effects and "transition_coefficients" in fixed:
+        E = np.eye(len(held), n * n).reshape(-1, n, n)
+        held = np.hstack([held, (E @ system.effects["transition"].coefficients).reshape(len(E), -1)])
     return count - (_rank(np.hstack([held, *(change[:, mask] for change, mask in used)])) - _rank(held))
 
 

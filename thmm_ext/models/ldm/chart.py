@@ -12,22 +12,25 @@ import numpy as np
 from thmm_ext.inference.batch import Float64Array
 from thmm_ext.inference.kalman import gradient
 from thmm_ext.inference.kalman.stationary import radius
-from thmm_ext.inference.kalman.system import NAMES, Matrices, System, eigh
+from thmm_ext.inference.kalman.system import COEFFICIENTS, NAMES, PARTS, Matrices, System, eigh
 from thmm_ext.inference.statistics import Statistics
+from thmm_ext.models.ldm import effects
 from thmm_ext.models.ldm.first_state import Marginal
 from thmm_ext.models.ldm.update import MAX_RADIUS, Constraints, free_regressors, sensitivity, whitener
 from thmm_ext.training.quasi_newton import Point
 
 LIMIT = MAX_RADIUS * (1 - 1e-9)
-Values = list[Float64Array]  # in the order of `Matrices`
+ALL = NAMES + COEFFICIENTS
+Values = list[Any]  # in that order
 
 
 class Coefficients:
-    """A matrix and its offsets: their present values plus `left` X `right`. The first state has no matrix."""
+    """A matrix, its offsets and any coefficients of inputs: their present values plus `left` X `right`.
+    The first state has no matrix."""
 
-    def __init__(self, matrix: int | None, offsets: int, left: Float64Array, right: Float64Array) -> None:
-        self.matrix, self.offsets, self.left = matrix, offsets, left
-        self.slopes, self.levels = right[:, :-1], right[:, -1]
+    def __init__(self, slots: list[Any], left: Float64Array, right: Float64Array, n: int) -> None:
+        (self.matrix, self.offsets, self.inputs), self.left = slots, left
+        self.slopes, self.levels, self.effects = right[:, :n], right[:, n], right[:, n + 1 :]
         self.start = np.zeros((left.shape[1], len(right)))
 
     def write(self, X: Float64Array, values: Values) -> None:
@@ -35,11 +38,15 @@ class Coefficients:
         values[self.offsets] = values[self.offsets] + change.dot(self.levels)
         if self.matrix is not None:
             values[self.matrix] = values[self.matrix] + change.dot(self.slopes)
+        if self.inputs is not None:
+            values[self.inputs] = values[self.inputs] + change.dot(self.effects)
 
     def pull(self, X: Float64Array, derivatives: Values) -> Float64Array:
         by_change = derivatives[self.offsets][:, None] * self.levels
         if self.matrix is not None:
             by_change += derivatives[self.matrix].dot(self.slopes.T)
+        if self.inputs is not None:
+            by_change += derivatives[self.inputs].dot(self.effects.T)
         return self.left.T.dot(by_change)
 
 
@@ -103,8 +110,9 @@ def _symmetric(matrix: Float64Array) -> Float64Array:
 class Layout:
     """Made at one set of parameters, from the statistics that were taken under them."""
 
-    def __init__(self, old: Matrices, statistics: Statistics, rules: Constraints) -> None:
-        F, H, Q, R, _, _, origin, P = self.old = old
+    def __init__(self, system: System, statistics: Statistics, rules: Constraints) -> None:
+        F, H, Q, R, _, _, origin, P = old = system.parameters
+        self.old = [*old, *(system.effects[part][0] if part in system.effects else None for part in PARTS)]
         n, blocks = len(F), list[Coefficients | Covariance]()
         # A covariance near 0 would be a poor scale for steps: what matters is its share in a frame's surprise.
         surprise = R + H @ Q @ H.T
@@ -116,17 +124,30 @@ class Layout:
             free = [NAMES[slot] not in rules.fixed for slot in slots]
             if not (count := statistics[part][n, n]) > 0:
                 continue
-            if free[0] or free[1]:
-                basis = free_regressors(origin, free[0], free[1])
-                right = whitener(basis @ statistics[part][: n + 1, : n + 1] @ basis.T).T @ basis
-                right[:, n] = (right[:, n] - right[:, :n] @ origin) * free[1]
-                blocks.append(Coefficients(slots[0], slots[1], scale @ whitener(scale), right))
+            span = R if part == "observation" and system.singular else scale
+            inputs = None if (name := f"{part}_coefficients") in rules.fixed else ALL.index(name)
+            if free[0] or free[1] or inputs:
+                if inputs:
+                    energy, basis = effects.regressors(system, statistics, part, free[0], free[1])
+                else:
+                    energy, basis = (
+                        statistics[part][: n + 1, : n + 1],
+                        free_regressors(origin, free[0], free[1]),
+                    )
+                right = whitener(basis @ energy @ basis.T).T @ basis
+                right[:, n] -= right[:, :n] @ origin + (
+                    right[:, n + 1 :] @ system.effects[part].centre if inputs else 0
+                )
+                right[:, n] *= free[1]
+                blocks.append(Coefficients([*slots[:2], inputs], span @ whitener(span), right, n))
             if free[2]:
-                blocks.append(Covariance(slots[2], old[slots[2]], scale, count, rules))
+                blocks.append(Covariance(slots[2], old[slots[2]], span, count, rules))
         if (count := statistics["start"][0, 0]) > 0:
             if NAMES[-2] not in rules.fixed:
                 blocks.append(
-                    Coefficients(None, len(NAMES) - 2, P @ whitener(P), np.full((1, 1), count**-0.5))
+                    Coefficients(
+                        [None, len(NAMES) - 2, None], P @ whitener(P), np.full((1, 1), count**-0.5), 0
+                    )
                 )
             if NAMES[-1] not in rules.fixed:
                 blocks.append(Covariance(len(NAMES) - 1, P, P, count, rules))
@@ -176,12 +197,14 @@ class LinearChart:
     needs no such thing, as its likelihood falls toward the limit.
     """
 
+    CALIBRATED = False
+
     def __init__(self, origin: Any, statistics: Statistics, rules: Constraints, marginal: Marginal | None):
         self.origin, self.rules, self.marginal = origin, rules, marginal
-        self.layout = Layout(origin.system.parameters, statistics, rules)
+        self.layout = Layout(origin.system, statistics, rules)
         self.start, self.free = (
             self.layout.start,
-            [i for i, name in enumerate(NAMES) if name not in rules.fixed],
+            [i for i, name in enumerate(ALL) if name not in rules.fixed],
         )
         moves = 0 in self.free and statistics["transition"].any()
         self.slides = rules.stable and moves and self.layout.noisy and origin.initial != "stationary"
@@ -190,7 +213,7 @@ class LinearChart:
         values = self.layout.values(vector)
         if self.slides:
             values[0] = values[0] * (LIMIT / max(radius(values[0]), LIMIT))
-        if not self.rules.allow(Matrices(*values)):
+        if not self.rules.allow(Matrices(*values[: len(NAMES)])):
             raise ValueError("transition_matrices is unstable.")
         return self.origin.replace({i: values[i] for i in self.free})
 
@@ -211,11 +234,20 @@ class LinearChart:
                 yield self.layout.moved(point.vector, F * ((1 - inside) / size - 1))
 
 
+def derivatives_of(system: System, statistics: Statistics) -> Values:
+    """Of the log-likelihood."""
+    own = (
+        gradient.by_coefficients(system, statistics, part) if part in system.effects else None
+        for part in PARTS
+    )
+    return [*gradient.derivatives(system, statistics), *own]
+
+
 def objective_and_derivatives(
     system: System, statistics: Statistics, marginal: Marginal | None
 ) -> tuple[float, Values]:
     """What training maximises, and its derivatives by the parameters."""
-    derivatives = list(gradient.derivatives(system, statistics))
+    derivatives = derivatives_of(system, statistics)
     objective = statistics["log_likelihood"] - statistics.get("left_out", 0.0)
     if marginal is not None:
         added, by_F, by_H = marginal.with_derivatives(system.parameters)

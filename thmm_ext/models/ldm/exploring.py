@@ -25,14 +25,16 @@ PATIENCE = 40  # a run is dropped that would not catch up in so many steps like 
 class LinearExplorer(Explorer[Any]):
     def __init__(self, first: Any, given: Any, sample: Batch, rng: np.random.Generator) -> None:
         super().__init__(given, sample, rng)
-        values = {name: value for name, value in zip(NAMES, given.values, strict=False) if value is not None}
+        values = {
+            name: value for name, value in zip(NAMES, given.constants, strict=True) if value is not None
+        }
         # One that is fixed but not given keeps what the data gave it: it is not the search's to choose.
         values |= {
             name: value for name, value in first.system.parameters._asdict().items() if name in first.fixed
         }
         self.first, self.proposals = (
             first,
-            Proposals(first.system.parameters, values, first.initial, sample, rng),
+            Proposals(first.system.parameters, values, first.initial, first.unexplained(sample), rng),
         )
 
     def restart(self) -> Any:
@@ -41,7 +43,7 @@ class LinearExplorer(Explorer[Any]):
     def maxima(self, first: Any) -> list[Maximum[Any]]:
         """It ends once enough starts were tried, and several of them have led to the best maximum."""
         n, d = first.system.n_states, first.system.n_features
-        frame = (d + 2 * n + 8) ** 2 * (3 if self.sample.gaps else 0.3)
+        frame = (d + 2 * n + 8) ** 2 * (3 if self.sample.gaps or self.sample.varying else 0.3)
         passes = WORK / (2 * STEP_WORK + len(self.sample.frames) * frame)
         if passes < FEWEST_PASSES or not first.has_chart:
             return []

@@ -1,38 +1,44 @@
 """The linear dynamic model."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 
 from thmm_ext.inference import arguments
-from thmm_ext.inference.batch import PerFrame
+from thmm_ext.inference.autograd import requires_grad
+from thmm_ext.inference.batch import Batch
+from thmm_ext.inference.columns import UNNAMED, input_choice
 from thmm_ext.inference.inputs import with_inputs
-from thmm_ext.inference.kalman import innovations, passes
-from thmm_ext.inference.kalman.passes import Moments
 from thmm_ext.inference.kalman.system import (
     AXES,
+    COEFFICIENTS,
     COVARIANCES,
     FIRST_STATE,
+    MAX_STATES,
     NAMES,
+    PARTS,
     as_parameter,
     check_entries,
     factor,
+    has_time_axis,
+    triangular_roots,
 )
-from thmm_ext.inference.layout import FEATURE
+from thmm_ext.inference.kalman.varying import typical, with_varying
 from thmm_ext.inference.validation import as_batch
+from thmm_ext.models import cloning
 from thmm_ext.models.base import SequenceModel
-from thmm_ext.models.forecast import Forecast, normal_quantiles
 from thmm_ext.models.ldm import pykalman
+from thmm_ext.models.ldm.chart import ALL
 from thmm_ext.models.ldm.parameters import LinearParameters
-from thmm_ext.models.ldm.stream import KalmanStream
+from thmm_ext.models.ldm.state_space import StateSpaceModel
+from thmm_ext.models.ldm.structural.model import StructuralModel
+from thmm_ext.models.likelihood import Likelihood
 from thmm_ext.parameters import modules
 from thmm_ext.parameters.reader import Reader
-from thmm_ext.training.sources import InMemory
-
-MAX_STATES = 512
+from thmm_ext.training.sources import InMemory, Source, sequences_or_source
 
 
 def _size(name: str, n_states: Any) -> int:
@@ -43,20 +49,22 @@ def _size(name: str, n_states: Any) -> int:
 
 def _names(name: str, fixed: Iterable[str]) -> tuple[str, ...]:
     names = [fixed] if isinstance(fixed, str) else fixed
-    return tuple(arguments.choice(f"Each name in {name}", one, NAMES) for one in names)
+    return tuple(arguments.choice(f"Each name in {name}", one, ALL) for one in names)
 
 
-class LinearDynamicModel(SequenceModel):
-    """z_1 ~ N(m, P), z_t = F z_t-1 + b + N(0, Q), x_t = H z_t + d + N(0, R).
+class LinearDynamicModel(StateSpaceModel):
+    """z_1 ~ N(m, P), z_t = F z_t-1 + b + B u_t + N(0, Q), x_t = H z_t + d + D u_t + N(0, R).
 
     The parameters have pykalman's names, as arguments and as attributes that can be read and edited.
     `fit` takes those that are not given from the data, and then learns all that are not `fixed`.
+    Any of F, b, Q, H, d and R may be given for each frame, and is then not learned: by a first axis of time, or in
+    a call's `varying`, a dict by name of values in the form of `X`.
 
     Parameters
     ----------
     n_states : the dimension of z.
     transition_matrices, transition_offsets, transition_covariance : F, b and Q, which may be singular.
-    observation_matrices, observation_offsets, observation_covariance : H, d and R, which may not.
+    observation_matrices, observation_offsets, observation_covariance : H, d and R, which may be singular.
     initial_state_mean, initial_state_covariance : m and P, which may be singular.
     covariance_type : "full", or "diag" to learn diagonal Q and R.
     fixed : the names of the parameters that training leaves as they start.
@@ -65,6 +73,9 @@ class LinearDynamicModel(SequenceModel):
         data. 0 turns floors off.
     initial : in place of m and P: "stationary", the distribution that F, b and Q keep unchanged; or "diffuse",
         exactly no knowledge of the first state, under which the score is Durbin and Koopman's diffuse one.
+    transition_inputs, observation_inputs : the columns of `inputs` that are each equation's u: names, numbers, or
+        True for all.
+    transition_coefficients, observation_coefficients : B and D, with a column for each of those.
     options : those of `SequenceModel`.
     """
 
@@ -75,8 +86,13 @@ class LinearDynamicModel(SequenceModel):
         "stable": lambda name, value: bool(value),
         "min_variance": arguments.optional(arguments.amount),
         "initial": arguments.optional(arguments.one_of("diffuse", "stationary")),
+        "transition_inputs": input_choice,
+        "observation_inputs": input_choice,
     }
-    GIVEN = dict.fromkeys(NAMES, np.array)
+    GIVEN = dict.fromkeys(ALL, np.array)
+    transition_inputs: Any = None
+    observation_inputs: Any = None
+    input_means: Any = None  # of the data last trained on, about which moments are taken
     initial: str | None = None
     variance_floors: Any = None  # the relative ones of Q, R and P, from the data last trained on
 
@@ -96,9 +112,13 @@ class LinearDynamicModel(SequenceModel):
         stable: bool = False,
         min_variance: float | None = None,
         initial: str | None = None,
+        transition_inputs: Any = None,
+        observation_inputs: Any = None,
+        transition_coefficients: Any = None,
+        observation_coefficients: Any = None,
         **options: Any,
     ) -> None:
-        given = {name: value for name, value in locals().items() if name in NAMES}
+        given = {name: value for name, value in locals().items() if name in ALL}
         super().__init__(**options)
         self._set(
             n_states=n_states,
@@ -107,17 +127,50 @@ class LinearDynamicModel(SequenceModel):
             stable=stable,
             min_variance=min_variance,
             initial=initial,
+            transition_inputs=transition_inputs,
+            observation_inputs=observation_inputs,
         )
-        for name in NAMES:
+        for name in ALL:
             setattr(self, name, given[name])
         for name in COVARIANCES[:2] if covariance_type == "diag" else ():
             value = getattr(self, name)
-            if value is not None and name not in self.fixed and (value != value.diag().diag()).any():
+            if (
+                getattr(value, "ndim", 0) == 2
+                and name not in self.fixed
+                and (value != value.diag().diag()).any()
+            ):
                 raise ValueError(f'{name} is not diagonal. Use covariance_type="full", or name it in fixed.')
+
+    @staticmethod
+    def structural(
+        trend: str, seasonal: int | None = None, order: int = 0, inputs: Any = None, **options: Any
+    ) -> StructuralModel:
+        """One series as the sum of a trend, a season, an autoregression, a regression and white noise.
+
+        Only variances and coefficients are learned. The trend and the season start diffuse, and the
+        autoregression stationary. The model has a `LinearDynamicModel`'s methods of inference, and `components`.
+
+        Parameters
+        ----------
+        trend : "level" for a random walk, or "slope" for one whose drift is a random walk too.
+        seasonal : the period, in frames, of effects whose sum over a period is noise.
+        order : that of the autoregression.
+        inputs : the columns of `inputs` to regress on: names, numbers, or True for all.
+        options : those of `SequenceModel`, and values for the parameters that `StructuralModel` lists.
+
+        Examples
+        --------
+        >>> model = LinearDynamicModel.structural("slope", seasonal=12).fit(co2)
+        >>> model.components(co2)["seasonal"]
+        """
+        return StructuralModel(trend, seasonal, order, inputs, **options)
 
     @classmethod
     def from_pykalman(cls, kf: Any, **options: Any) -> Self:
-        """The model of a pykalman `KalmanFilter`. If it sets `em_vars`, the other parameters are fixed."""
+        """The model of a pykalman `KalmanFilter`. If it sets `em_vars`, the other parameters are fixed.
+
+        A parameter that varies with time keeps that axis, and the model then takes sequences of its length.
+        """
         unused: dict[str, Any] = dict.fromkeys(FIRST_STATE if options.get("initial") else ())
         return cls(**pykalman.arguments_of(kf) | unused | options)
 
@@ -129,65 +182,100 @@ class LinearDynamicModel(SequenceModel):
                 "pykalman has no diffuse start. Set initial to None, and give initial_state_mean and "
                 "initial_state_covariance."
             )
-        return pykalman.kalman_filter(parameters.system.parameters, parameters.fixed, self.random_state)
+        if parameters.input_choices or not all(map(len, parameters.time_axes.values())):
+            raise ValueError(
+                "pykalman takes no inputs or varying. Give their values as parameters with a time axis."
+            )
+        own = parameters.system.parameters
+        return pykalman.kalman_filter(own, parameters.time_axes, parameters.fixed, self.random_state)
 
-    def filter(self, X: Any, covariances: bool = True) -> Moments:
-        """The means (T, n_states) and covariances of the state, given the frames up to each.
+    @cloning.without_labels
+    def fit(
+        self,
+        X: Any,
+        sample_weight: Any = None,
+        priors: Any = None,
+        *,
+        inputs: Any = None,
+        varying: Any = None,
+    ) -> Self:
+        """Train from the present parameters, or from the data where there are none.
 
-        With `covariances=False` those are None, and take no memory. A state that the frames so far leave
-        diffuse has an infinite variance, and an arbitrary mean.
+        `sample_weight` has one value a sequence. A parameter in `varying` is not learned: if the model has no value
+        for it, later calls need it in `varying` too. If training fails or is interrupted, the model stays as it was.
         """
-        return self._estimate(X, False, covariances)
+        model, X = self._under(X, varying, self.columns)
+        model._fit(X, sample_weight, priors, inputs)
+        if model is not self:
+            for name in varying:
+                own = self._parameters.get(name)
+                model._parameters[name] = (
+                    model._as_parameter(name, model._parameters[name][:0]) if own is None else own
+                )
+            self._parameters.update(model._parameters)
+            origins = {name: self._origins[name] for name in varying if name in self._origins}
+            self.__dict__.update(
+                model.__getstate__(), _parameters=self._parameters, _origins=model._origins | origins
+            )
+        return self
 
-    def smooth(self, X: Any, covariances: bool = True) -> Moments:
-        """As `filter`, but given the whole of each sequence."""
-        return self._estimate(X, True, covariances)
+    def log_probability(
+        self, X: Any, priors: Any = None, *, inputs: Any = None, varying: Any = None
+    ) -> torch.Tensor:
+        """The log-likelihood of each sequence, (sequences,) in float64.
 
-    def forecast(self, X: Any, steps: int = 1) -> Forecast:
-        """The `steps` frames that follow each sequence.
-
-        Returns
-        -------
-        A `Forecast`, with `means` (sequences, steps, d), `covariances` and `quantiles(levels)`.
+        Unless `X` is a source, it is differentiable by `X` and by the parameters that do not vary.
         """
-        parameters, batch = self._checked(X)
-        means, covariances = passes.forecast(parameters.system, batch, arguments.count("steps", steps))
-        deviations = np.sqrt(np.einsum("...ii->...i", covariances))
-        return Forecast.after(batch, means, covariances, partial(normal_quantiles, means.copy(), deviations))
+        model, batch = self._under(X, varying)
+        if model is not self and torch.is_grad_enabled() and requires_grad(X) and not requires_grad(inputs):
+            parameters, batch = model._checked(batch, priors, inputs, reader := model._current())
+            return parameters.tracked(reader.tensors(), X, batch)
+        return SequenceModel.log_probability(model, batch, priors, inputs=inputs)
 
-    def residuals(self, X: Any, random_state: Any = None) -> PerFrame:
-        """The standardised innovations, which under the model are independent and standard normal.
+    def probability(
+        self, X: Any, priors: Any = None, *, inputs: Any = None, varying: Any = None
+    ) -> torch.Tensor:
+        model, X = self._under(X, varying)
+        return SequenceModel.probability(model, X, priors, inputs=inputs)
 
-        Each is a value's error over its deviation, given the earlier frames and the earlier features of its own.
+    def score(self, X: Any, y: Any = None, *, inputs: Any = None, varying: Any = None) -> float:
+        """The log-likelihood of all of `X`, which scikit-learn's searches maximise. `y` is ignored."""
+        return SequenceModel.score(*self._under(X, varying), inputs=inputs)
 
-        Parameters
-        ----------
-        X : the sequences.
-        random_state : accepted as by the other models. Nothing here is random.
+    def aic(self, X: Any, *, inputs: Any = None, varying: Any = None) -> float:
+        """Akaike's criterion on `X`; lower is better."""
+        return SequenceModel.aic(*self._under(X, varying), inputs=inputs)
 
-        Returns
-        -------
-        The shape of `X`, in float64, with NaN where a value is missing or goes to determine a diffuse state.
-        """
-        parameters, batch = self._checked(X)
-        return batch.unpack(innovations.standardized(parameters.system, batch), FEATURE)
+    def bic(self, X: Any, *, inputs: Any = None, varying: Any = None) -> float:
+        """The Bayesian information criterion on `X`, counting each frame as an observation; lower is better."""
+        return SequenceModel.bic(*self._under(X, varying), inputs=inputs)
 
-    def stream(self) -> KalmanStream:
-        """A filter for one sequence whose frames arrive in pieces."""
-        return KalmanStream(self._record().system, self.columns)
-
-    def sample(self, n: int, length: int, random_state: Any = None) -> torch.Tensor:
-        """`n` sequences of `length` frames, as an (n, length, d) tensor. A diffuse first state is taken as 0."""
-        n, length = arguments.count("n", n), arguments.count("length", length)
-        frames = passes.sample(self._record().system, n, length, self._generator(random_state))
-        return torch.from_numpy(frames).to(self.device)
-
-    def sample_paths(self, X: Any, n: int = 1, random_state: Any = None) -> PerFrame:
-        """For each sequence, `n` draws of its states from their posterior, as (n, T, n_states)."""
-        (parameters, batch), n = self._checked(X), arguments.count("n", n)
-        return batch.unpack_draws(
-            passes.sample_paths(parameters.system, batch, n, self._generator(random_state))
+    def summary(
+        self,
+        X: Any,
+        sample_weight: Any = None,
+        priors: Any = None,
+        *,
+        inputs: Any = None,
+        varying: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """As `SequenceModel.summary`. A parameter that varies has no rows."""
+        return SequenceModel.summary(
+            *self._under(X, varying), sample_weight, priors, inputs=inputs, level=level
         )
+
+    def likelihood(
+        self,
+        X: Any,
+        sample_weight: Any = None,
+        priors: Any = None,
+        *,
+        inputs: Any = None,
+        varying: Any = None,
+    ) -> Likelihood:
+        """As `SequenceModel.likelihood`, of the parameters that do not vary."""
+        return SequenceModel.likelihood(*self._under(X, varying), sample_weight, priors, inputs=inputs)
 
     def summarize(
         self, X: Any, sample_weight: Any = None, priors: Any = None, *, inputs: Any = None
@@ -207,8 +295,10 @@ class LinearDynamicModel(SequenceModel):
     @property
     def d(self) -> int | None:
         """The number of features."""
-        given = (self._parameters.get(name) for name in NAMES if AXES[name][0] == "d")
-        return next((len(tensor) for tensor in given if tensor is not None), None)
+        for name in ALL:
+            if AXES[name][0] == "d" and (tensor := self._parameters.get(name)) is not None:
+                return tensor.shape[-len(AXES[name])]
+        return None
 
     @d.setter
     def d(self, value: int | None) -> None:
@@ -216,7 +306,8 @@ class LinearDynamicModel(SequenceModel):
 
     @property
     def _initialized(self) -> bool:
-        needed = (name for name in NAMES if self.initial is None or name not in FIRST_STATE)
+        needed = [name for name in NAMES if self.initial is None or name not in FIRST_STATE]
+        needed += [f"{part}_coefficients" for part in PARTS if getattr(self, f"{part}_inputs")]
         return all(self._parameters.get(name) is not None for name in needed)
 
     @_initialized.setter
@@ -224,34 +315,69 @@ class LinearDynamicModel(SequenceModel):
         """It follows from the parameters."""
 
     def extra_repr(self) -> str:
-        shown = ("n_states", "d", "covariance_type", "fixed", "stable", "initial")
+        shown = (
+            "n_states",
+            "d",
+            "covariance_type",
+            "fixed",
+            "stable",
+            "initial",
+            "transition_inputs",
+            "observation_inputs",
+        )
         parts = [f"{name}={value!r}" for name in shown if (value := getattr(self, name))]
         return ", ".join(parts if self._initialized else [*parts, "not fitted"])
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in NAMES:
+        if name not in ALL:
             return super().__setattr__(name, value)
-        if value is not None:
-            if self.initial is not None and name in FIRST_STATE:
+        self._parameters[name] = None if value is None else self._as_parameter(name, value)
+
+    def _as_parameter(self, name: str, value: Any) -> torch.nn.Parameter:
+        if self.initial is not None and name in FIRST_STATE:
+            raise ValueError(f"initial={self.initial!r} takes the place of {name}. Give only one of them.")
+        array, n_inputs = as_parameter(name, value), 0
+        if name in COEFFICIENTS:
+            if not (choice := getattr(self, setting := name.replace("coefficients", "inputs"))):
                 raise ValueError(
-                    f"initial={self.initial!r} takes the place of {name}. Give only one of them."
+                    f"{name} needs {setting}, which picks its columns of the inputs. True picks all."
                 )
-            array = as_parameter(name, value)
-            d = self.d or (len(array) if AXES[name][0] == "d" else None)
-            check_entries(name, array, self.n_states, d)
-            if name in COVARIANCES:
-                factor(name, array)
-            value, flags = modules.as_parameter(array, self.device), value
-            if getattr(flags, "frozen", False):
-                value.frozen = True
-        self._parameters[name] = value
+            n_inputs = array.shape[-1] if choice is True else len(choice)
+        d = self.d or (array.shape[-len(AXES[name])] if AXES[name][0] == "d" else None)
+        check_entries(name, array, self.n_states, d, n_inputs)
+        if name in COVARIANCES and not has_time_axis(name, array):
+            factor(name, array)
+        elif name in COVARIANCES and not (sound := triangular_roots(array)[1]).all():
+            raise ValueError(
+                f"{name}[{sound.argmin()}] is not symmetric, or has a negative variance in some direction."
+            )
+        parameter: Any = modules.as_parameter(array, self.device)
+        if getattr(value, "frozen", False):
+            parameter.frozen = True
+        return parameter
 
     def _describe(self, reader: Reader, settings: dict[str, Any]) -> None:
         LinearParameters.read(self, reader, settings)
 
-    def _estimate(self, X: Any, smooth: bool, with_covariances: bool) -> Moments:
-        parameters, batch = self._checked(X)
-        _, means, covariances = passes.estimate(parameters.system, batch, smooth, with_covariances)
-        return Moments(
-            batch.unpack(means), None if covariances is None else batch.unpack(covariances, "state", "state")
+    def _under(self, X: Any, varying: Any, columns: Any = UNNAMED) -> tuple[Self, Any]:
+        """That model shares this one's other parameters, and has a time axis with one typical value for these."""
+        if varying is None:
+            return self, X
+        if not isinstance(X, Batch):
+            if isinstance(X := sequences_or_source(X, None, None, self.columns or columns), Source):
+                raise ValueError("varying goes with sequences in memory, not with batches.")
+            X = as_batch(X, self.d, columns=self.columns or columns)
+        batch, twin = (
+            with_varying(X, varying, self.n_states, X.n_features or self.d),
+            object.__new__(type(self)),
         )
+        twin.__dict__.update(SequenceModel.__getstate__(self), _parameters=dict(self._parameters))
+        for name in varying:
+            values = (batch.varying or {})[name]
+            values = (
+                np.einsum("tik,tjk->ij", values, values)[None] / len(values)
+                if name in COVARIANCES
+                else values
+            )
+            twin._parameters[name] = modules.as_parameter(typical(name, values)[None], self.device)
+        return twin, batch

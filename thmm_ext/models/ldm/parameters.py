@@ -5,58 +5,108 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 
-from thmm_ext.inference import autograd
 from thmm_ext.inference.batch import Batch, Float64Array
-from thmm_ext.inference.kalman import gradient, passes
-from thmm_ext.inference.kalman.system import COVARIANCES, FIRST_STATE, NAMES, Matrices, System
+from thmm_ext.inference.kalman import passes
+from thmm_ext.inference.kalman.system import (
+    COEFFICIENTS,
+    COVARIANCES,
+    FIRST_STATE,
+    NAMES,
+    PARTS,
+    Effect,
+    Matrices,
+    System,
+    has_time_axis,
+)
+from thmm_ext.inference.kalman.varying import typical, with_time_axes
 from thmm_ext.inference.statistics import Statistics
-from thmm_ext.inference.validation import as_batch
-from thmm_ext.models.ldm import basis, first_state, start, update
-from thmm_ext.models.ldm.chart import LinearChart, objective_and_derivatives
+from thmm_ext.models.ldm import basis, effects, first_state, start, update
+from thmm_ext.models.ldm.chart import ALL, LinearChart, derivatives_of, objective_and_derivatives
 from thmm_ext.models.ldm.exploring import LinearExplorer
+from thmm_ext.models.ldm.record import StateSpaceParameters, centre_of, unlabelled
 from thmm_ext.parameters.domains import COVARIANCE, POSITIVE, REAL
 from thmm_ext.parameters.modules import inertia_of
 from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.record import Node, Scope
 from thmm_ext.parameters.update import Rule
 from thmm_ext.training.effort import AUTO, Effort
-from thmm_ext.training.em import Trainable
 from thmm_ext.training.sources import SAMPLE_FRAMES, Source
 
-FLOORS = len(NAMES)  # the slot after the eight parameters: the relative floors of Q, R and P, end to end
+B, D = map(ALL.index, COEFFICIENTS)
+FLOORS = len(ALL)  # the slot after the parameters: the relative floors of Q, R and P, end to end
+CENTRES = FLOORS + 1  # the mean inputs of the transitions and of the observations, end to end
 FEW = 4  # sequences beyond the number of states, up to which they do not tell the first state's covariance
 
 
-class LinearParameters(Trainable):
+class LinearParameters(StateSpaceParameters):
+    timed: tuple[int, ...] = ()  # the slots that have a time axis
     strict: Any = None  # if `relaxed` made this record, the slots that it had before
     unanchored = False  # whether the first state then counts as diffuse
 
     @classmethod
     def read(cls, model: Any, reader: Reader, settings: dict[str, Any]) -> Self:
         slots, scope = {}, Scope(inertia=inertia_of(model))
-        for name in NAMES:
+        unused = [
+            name for name, part in zip(COEFFICIENTS, PARTS, strict=True) if not settings[f"{part}_inputs"]
+        ]
+        unused += FIRST_STATE if settings["initial"] else ()
+        timed = tuple(i for i, name in enumerate(NAMES) if has_time_axis(name, reader.get(model, name)))
+        for i, name in enumerate(ALL):
             diagonal = settings["covariance_type"] == "diag" and name in COVARIANCES[:2]
             domain = POSITIVE if diagonal else COVARIANCE if name in COVARIANCES else REAL
-            if settings["initial"] is not None and name in FIRST_STATE:
+            if name in unused or i in timed:
                 slots[name] = reader.slot(model, name, scope, None, inertia=1.0, optional=True)
             else:
                 slots[name] = reader.slot(
                     model, name, scope, domain, inertia=float(name in settings["fixed"])
                 )
-        slots["floors"] = reader.slot(model, "variance_floors", scope, None, optional=True, plain=True)
-        return reader.finish(cls, Node(cls, scope, slots, settings), model.d, reader.get(model, "columns"))
+        for name in ("variance_floors", "input_means"):
+            slots[name] = reader.slot(model, name, scope, None, optional=True, plain=True)
+        record = reader.finish(cls, Node(cls, scope, slots, settings), model.d, reader.get(model, "columns"))
+        record.timed = timed
+        return record
+
+    @property
+    def time_axes(self) -> dict[str, Float64Array]:
+        return {NAMES[i]: self.values[i] for i in self.timed} if self.timed else {}
+
+    @property
+    def constants(self) -> list[Any]:
+        """The values of `Matrices`, or None. A typical one stands for those with a time axis."""
+        values = list(self.values[:B])
+        for i in self.timed:
+            values[i] = typical(NAMES[i], values[i])
+        return values
 
     @property
     def system(self) -> System:
         if "system" not in self._derived:
             assert self.n_features is not None
-            n, values = self.root.settings["n_states"], self.values[:FLOORS]
+            n, values = self.root.settings["n_states"], self.constants
             if self.initial is not None:
-                values = (*values[:-2], values[-2] if self.unanchored else np.zeros(n), np.zeros((n, n)))
-            self._derived["system"] = System(Matrices(*values), n, self.n_features, self.initial)
+                values[-2:] = values[-2] if self.unanchored else np.zeros(n), np.zeros((n, n))
+            own = self._effects() if self.input_choices else None
+            self._derived["system"] = System(Matrices(*values), n, self.n_features, self.initial, own)
         return self._derived["system"]
+
+    def _choices(self) -> dict[int, Any]:
+        """By the slot of their coefficients, the inputs that each equation takes."""
+        choices = (self.root.settings[f"{part}_inputs"] for part in PARTS)
+        return {slot: choice for slot, choice in zip((B, D), choices, strict=True) if choice}
+
+    def _effects(self) -> dict[str, Effect]:
+        choices, centres = self._choices(), self.values[CENTRES]
+        widths = [self.values[i].shape[-1] if own is True else len(own) for i, own in choices.items()]
+        if centres is None or len(centres) != sum(widths):
+            centres = np.zeros(sum(widths))
+        return {
+            PARTS[i - B]: Effect(self.values[i], choices[i], centre)
+            for i, centre in zip(choices, (centres[: widths[0]], centres[widths[0] :]), strict=False)
+        }
+
+    def checked(self, batch: Batch) -> Batch:
+        return with_time_axes(super().checked(batch), self.time_axes)
 
     @property
     def initial(self) -> str | None:
@@ -65,7 +115,10 @@ class LinearParameters(Trainable):
     @property
     def _is_marginal(self) -> bool:
         """Whether training adds `first_state.Marginal`, which is otherwise constant."""
-        return self.initial == "diffuse" and min(self.slots[0].inertia, self.slots[1].inertia) < 1
+        learned = min(self.slots[0].inertia, self.slots[1].inertia) < 1
+        return (
+            self.initial == "diffuse" and learned and 1 not in self.timed
+        )  # H for each frame sets the basis
 
     def _marginal(self, statistics: Statistics) -> first_state.Marginal | None:
         if not statistics.get("first_values"):
@@ -76,7 +129,7 @@ class LinearParameters(Trainable):
 
     @property
     def _n_used(self) -> int:
-        return FLOORS if self.initial is None else FLOORS - len(FIRST_STATE)
+        return B if self.initial is None else B - len(FIRST_STATE)
 
     @property
     def fixed(self) -> tuple[str, ...]:
@@ -91,11 +144,16 @@ class LinearParameters(Trainable):
         stable = settings["stable"] or self.initial == "stationary"
         return update.Constraints(self.fixed, diagonal, stable, self.root.scope.inertia, named, absolute)
 
-    def _with(self, matrices: Matrices) -> Self:
+    def _with(self, matrices: Matrices, coefficients: dict[str, Float64Array] | None = None) -> Self:
         """The record with these values for the parameters that are not fixed, if they are valid."""
-        new = self.replace({i: value for i, value in enumerate(matrices) if self.slots[i].inertia < 1})
+        values = {i: value for i, value in enumerate(matrices) if self.slots[i].inertia < 1}
+        new = self.replace(values | {ALL.index(name): value for name, value in (coefficients or {}).items()})
         try:
-            new.system  # noqa: B018
+            if (
+                new.system.singular
+                and (new.system.noise.diagonal() == 0)[self.system.noise.diagonal() > 0].any()
+            ):
+                raise ValueError("observation_covariance has become singular.")
         except ValueError as error:
             raise ValueError(
                 f"Training broke down: {error} The data may be too little or too regular for this model: "
@@ -103,33 +161,79 @@ class LinearParameters(Trainable):
             ) from None
         return new
 
-    def start(self, sample: Batch, rng: np.random.Generator) -> Self:
-        given, settings = (
-            {k: v for k, v in zip(NAMES, self.values, strict=False) if v is not None},
-            self.root.settings,
+    def unexplained(self, sample: Batch) -> Batch:
+        """The sample, less what its inputs and its varying offsets add to the frames."""
+        if (offsets := (sample.varying or {}).get(NAMES[5])) is not None:
+            sample = replace(sample, frames=sample.frames - offsets + self.constants[5])
+        if (choice := self._choices().get(D)) is None or (coefficients := self.values[D]) is None:
+            return sample
+        return effects.without(
+            sample, Effect(coefficients, choice, coefficients[0]).inputs(sample), coefficients
         )
+
+    def _with_coefficients(self, sample: Batch) -> Self:
+        values = {}
+        for slot, choice in self._choices().items():
+            inputs = sample.chosen(choice)
+            if slot == B:
+                values[B] = np.zeros((self.root.settings["n_states"], inputs.shape[1]))
+            else:
+                values[D] = effects.guessed(sample, start.describe(self.unexplained(sample)).frames, inputs)
+        return self.filled(values)
+
+    def start(self, sample: Batch, rng: np.random.Generator) -> Self:
+        given = {name: value for name, value in zip(NAMES, self.constants, strict=True) if value is not None}
+        new, settings = self._with_coefficients(unlabelled(sample)), self.root.settings
         matrices = start.initial_parameters(
-            _unlabelled(sample), settings["n_states"], given, rng, self.initial
+            new.unexplained(sample), settings["n_states"], given, rng, self.initial
         )
         held = update.Constraints(
             tuple(given), settings["covariance_type"] == "diag", settings["stable"], 0, {}, False
         )
-        return self.filled(dict(enumerate(update.constrain(matrices, held)[: self._n_used])))
+        return new.filled(dict(enumerate(update.constrain(matrices, held)[: self._n_used])))
 
     def started(self, source: Source, rng: np.random.Generator, frames: int = SAMPLE_FRAMES) -> Self:
         new = super().started(source, rng).floored(source)
+        if new.input_choices:
+            new = new.replace({CENTRES: source.on_sample(new._centres, start.FLOOR_FRAMES)})
+        if new.timed:
+            list(source.map(new._require_learnable))
         return new.restarted(new.system.parameters)
+
+    def _centres(self, sample: Batch) -> Float64Array:
+        sample = self.checked(sample)
+        return np.concatenate([centre_of(sample.chosen(choice)) for choice in self._choices().values()])
+
+    def _require_learnable(self, batch: Batch) -> None:
+        learned = {slot.name for slot in self.slots[:FLOORS] if slot.inertia < 1}
+        self._require_steady_rank(self.checked(batch), learned, "name it in fixed")
+
+    def _require_steady_rank(self, batch: Batch, names: set[str], remedy: str) -> None:
+        """A frame's noise says nothing of its equation in a direction where it has no variance."""
+        for part, root in zip(PARTS, (self.system.process, self.system.noise), strict=True):
+            roots, own = (
+                (batch.varying or {}).get(f"{part}_covariance"),
+                [n for n in names if n.startswith(part)],
+            )
+            if roots is not None and own:
+                short = np.count_nonzero(roots.any(axis=1), axis=1) < np.count_nonzero(root.any(axis=0))
+                short[batch.offsets[:-1]] &= part == "observation"
+                if short.any():
+                    raise ValueError(
+                        f"{batch.place(int(short.argmax()))}: {part}_covariance is singular where that of other "
+                        f"frames is not, so {min(own)} has no gradient. Add a little to its diagonal, or {remedy}."
+                    )
 
     def restarted(self, matrices: Matrices) -> Self:
         """The record with these values, brought within the constraints."""
         return self._with(update.constrain(matrices, self._constraints()))
 
     def explorer(self, given: Self, sample: Batch, rng: np.random.Generator) -> LinearExplorer:
-        return LinearExplorer(self, given, _unlabelled(sample), rng)
+        return LinearExplorer(self, given, unlabelled(sample), rng)
 
     def relaxed(self, source: Source) -> Self:
         """From a few sequences the likeliest P is singular, and R can follow it to 0 with no bound on the gain."""
-        if self.strict or self.initial is not None or self.slots[FLOORS - 1].inertia == 1:
+        if self.strict or self.initial is not None or self.slots[B - 1].inertia == 1:
             return self
         n, (count, weight, frames) = self.system.n_states, np.sum(list(source.map(_sizes)), axis=0)
         if max(count, weight) > n + FEW:
@@ -150,8 +254,10 @@ class LinearParameters(Trainable):
         used, effort = range(self._n_used), Effort.of(settings := self.root.settings, self.climbs)
         if effort.tol != AUTO or not effort.unhurried:
             return self, None
-        if settings["min_variance"] or any(
-            given.values[i] is not None or given.slots[i].inertia for i in used
+        if (
+            settings["min_variance"]
+            or given.values[B] is not None
+            or any(given.values[i] is not None or given.slots[i].inertia for i in used)
         ):
             return self, None
         old, statistics, n = self.system.parameters, self.expect(sample)[1], self.system.n_states
@@ -165,13 +271,14 @@ class LinearParameters(Trainable):
         centre = old.initial_state_mean + mean
         if (marginal := self._marginal(statistics)) is not None:  # so that the score is the objective
             A = A * marginal.vanishing_scale(basis.changed(old, A, centre))
-        new = self._with(basis.changed(old, A, centre))
+        controls = {COEFFICIENTS[0]: A @ self.values[B]} if B in self._choices() else None
+        new = self._with(basis.changed(old, A, centre), controls)
         return new.replace({FLOORS: new._floors(sample)}), None
 
     @property
     def n_identified(self) -> int:
         rules = self._constraints()
-        return basis.n_identified(self.system.parameters, rules.fixed, rules.diagonal, self.initial)
+        return basis.n_identified(self.system, rules.fixed, rules.diagonal, self.time_axes)
 
     def floored(self, source: Source) -> Self:
         """The record with floors that are relative to this data."""
@@ -179,30 +286,37 @@ class LinearParameters(Trainable):
 
     def _floors(self, sample: Batch) -> Float64Array:
         return start.relative_floors(
-            self.system.parameters, start.describe(as_batch(sample, self.n_features))
+            self.system.parameters, start.describe(self.unexplained(self.checked(sample)))
         )
 
-    def score(self, batch: Batch) -> Float64Array:
-        return passes.score(self.system, _unlabelled(batch))
-
-    def tracked(self, tensors: list[torch.Tensor], X: Any, batch: Batch) -> torch.Tensor:
-        return autograd.kalman_scores(
-            self.system, batch, autograd.tracked_frames(X, batch), tensors[: self._n_used]
-        )
+    def require_gradient(self, batch: Batch, wanted: set[str]) -> None:
+        system, remedy = self.system, "call requires_grad_(False) on them"
+        for part, root in zip(
+            (*PARTS, "initial_state"), (system.process, system.noise, system.start), strict=True
+        ):
+            if any(name.startswith(part) for name in wanted) and not root.any(axis=0).all():
+                raise ValueError(
+                    f"{part}_covariance is singular, so the parameters of its equation have no gradient here. "
+                    f"Add a little to its diagonal, or {remedy}."
+                )
+        self._require_steady_rank(batch, wanted, remedy)
+        if system.diffuse and batch.weights is not None and any(name.endswith("matrices") for name in wanted):
+            passes.require_determined(
+                system, batch.take(np.flatnonzero(batch.weights)), "F and H have no gradient here"
+            )
 
     def expect(self, batch: Batch, exact: bool = False) -> tuple[Float64Array, Statistics]:
         if not self._is_marginal:
-            return passes.expect(self.system, _unlabelled(batch))
+            return passes.expect(self.system, unlabelled(batch))
         patterns, short = first_state.first_values(batch, self.system.n_states)
         weights = np.ones(len(batch)) if batch.weights is None else batch.weights
         used = replace(batch, weights=weights * ~short) if short.any() else batch
-        scores, statistics = passes.expect(self.system, _unlabelled(used))
+        scores, statistics = passes.expect(self.system, unlabelled(used))
         statistics.update(first_values=patterns, left_out=float(weights[short] @ scores[short]))
         return scores, statistics
 
     def gradient(self, statistics: Statistics) -> dict[int, Float64Array]:
-        """Of the log-likelihood, by each slot's value, from an E-step's statistics."""
-        return dict(enumerate(gradient.derivatives(self.system, statistics)[: self._n_used]))
+        return dict(enumerate(derivatives_of(self.system, statistics)))
 
     def differentiated(self, source: Source, slots: list[int]) -> tuple[float, dict[int, Float64Array]]:
         """With the term that frees a diffuse likelihood of the state's basis."""
@@ -217,20 +331,35 @@ class LinearParameters(Trainable):
             added = term(old)
         elif self.initial == "stationary":
             term = first_state.StationaryStart(self.system, statistics)
+        coefficients = None
+        if self.input_choices and any(f"{part}_inputs" in statistics for part in PARTS):
+            old, coefficients, statistics = effects.updated(
+                self.system, statistics, constraints, term is None
+            )
         if term is None:
             new = update.update(old, statistics, constraints)
         else:
             new = first_state.maximize(old, statistics, constraints, term)
-        return self._with(new), added - statistics.get("left_out", 0.0)
+        return self._with(new, coefficients), added - statistics.get("left_out", 0.0)
 
     def roughly_maximized(self, statistics: Statistics) -> Self:
         """A cheaper M-step, which ignores what the first state adds and so may lower the objective."""
-        new = update.update(self.system.parameters, statistics, self._constraints()._replace(stable=False))
-        return self._with(new) if self._constraints().allow(new) else self
+        rules = self._constraints()._replace(stable=False)
+        old, coefficients, statistics = effects.updated(self.system, statistics, rules, True)
+        new = update.update(old, statistics, rules)
+        return self._with(new, coefficients) if self._constraints().allow(new) else self
+
+    def notes(self, statistics: Statistics, order: Any = None) -> list[str]:
+        if not (self.slots[D].inertia < 1 and self.system.singular):
+            return []
+        return [
+            "observation_covariance is singular, so the observation_coefficients of values without noise kept "
+            "their starting values. Add a little to its diagonal to learn them."
+        ]
 
     @property
     def has_chart(self) -> bool:
-        return len(self.fixed) < len(NAMES)
+        return len(self.fixed) < len(ALL)
 
     def chart(self, statistics: Statistics) -> LinearChart:
         return LinearChart(self, statistics, self._constraints(), self._marginal(statistics))
@@ -240,18 +369,8 @@ class LinearParameters(Trainable):
             update.revised(anchor.system.parameters, self.system.parameters, observed, rule)
         )[0]
 
-    def checksum(self) -> int:
-        """The statistics are of residuals, which mean nothing under other values."""
-        return self.system.checksum()
-
 
 def _sizes(batch: Batch) -> tuple[float, float, float]:
     """How many sequences count, their weight, and that of their frames."""
     weights = np.ones(len(batch)) if batch.weights is None else batch.weights
     return float(np.count_nonzero(weights)), weights.sum(), batch.weighted_frames
-
-
-def _unlabelled(batch: Batch) -> Batch:
-    if batch.priors is not None:
-        raise ValueError("priors weigh discrete states, and a LinearDynamicModel has none. Leave them out.")
-    return batch

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from thmm_ext.inference.kalman.system import AXES, NAMES, Matrices
+from thmm_ext.inference.kalman.system import AXES, NAMES, Matrices, has_time_axis
 
 
 def arguments_of(kf: Any) -> dict[str, Any]:
@@ -21,9 +21,10 @@ def arguments_of(kf: Any) -> dict[str, Any]:
     sizes = {"n": kf.n_dim_state, "d": kf.n_dim_obs}
     for name, value in values.items():
         sizes.update(zip(AXES[name][::-1], (1, 1, *np.shape(value))[::-1], strict=False))
-    for name, axes in AXES.items():
-        shape = [sizes[axis] for axis in axes]
+    for name in NAMES:
+        shape = [sizes[axis] for axis in AXES[name]]
         values.setdefault(name, np.eye(*shape) if len(shape) == 2 else np.zeros(shape))
+    values |= _time_axes(values)
 
     learned = (
         NAMES if kf.em_vars is None or (isinstance(kf.em_vars, str) and kf.em_vars == "all") else kf.em_vars
@@ -35,9 +36,26 @@ def arguments_of(kf: Any) -> dict[str, Any]:
     return {"n_states": sizes["n"], **values, "fixed": fixed, "random_state": kf.random_state}
 
 
-def kalman_filter(parameters: Matrices, fixed: tuple[str, ...], random_state: Any) -> Any:
+def _time_axes(values: dict[str, Any]) -> dict[str, Any]:
+    """pykalman's entry t is the move out of frame t, and ours the move into it. It ignores spare entries."""
+    timed = {
+        name: np.asarray(value) for name, value in values.items() if has_time_axis(name, np.asarray(value))
+    }
+    timed = {
+        name: np.concatenate([v[:1], v]) if name.startswith("transition") else v for name, v in timed.items()
+    }
+    length = min(map(len, timed.values()), default=0)
+    return {name: value[:length] for name, value in timed.items()}
+
+
+def kalman_filter(
+    parameters: Matrices, time_axes: dict[str, Any], fixed: tuple[str, ...], random_state: Any
+) -> Any:
     from pykalman import KalmanFilter
 
+    parameters = parameters._replace(
+        **{name: v[name.startswith("transition") :] for name, v in time_axes.items()}
+    )
     if isinstance(random_state, np.random.Generator):  # pykalman knows only the older interface
         random_state = np.random.RandomState(random_state.bit_generator)
     return KalmanFilter(

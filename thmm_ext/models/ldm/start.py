@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
-from thmm_ext.inference.kalman.passes import product
+from thmm_ext.inference.kalman.changes import product
 from thmm_ext.inference.kalman.stationary import radius
 from thmm_ext.inference.kalman.system import Matrices, eigh
 from thmm_ext.models.ldm.update import clipped, sensitivity

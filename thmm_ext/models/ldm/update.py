@@ -189,7 +189,7 @@ def _covariance(name: str, old: Float64Array, best: Float64Array, constraints: C
             floor = floor * np.clip(np.linalg.eigvalsh(_in_units(old, floor))[0], 0, 1)
         if floor is not None and floor.all():
             best = _raised(best, floor)
-        if name != "observation_covariance" and not _definite(best):
+        if not _definite(best) and (name != "observation_covariance" or not _definite(old)):
             best = _without_rounding(best, old)
         best = _shaped(name, best, constraints)
     return best if constraints.inertia == 0 else constraints.inertia * old + (1 - constraints.inertia) * best

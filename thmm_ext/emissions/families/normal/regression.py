@@ -17,8 +17,7 @@ from thmm_ext.emissions.families.normal.scatter import RIDGE, Scatter, apply, di
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Linear
 from thmm_ext.emissions.tails import normal
-from thmm_ext.inference.autograd import patterns
-from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray, IndexArray, patterns
 from thmm_ext.inference.densities import AffineBank
 from thmm_ext.inference.updates import ROUNDING, STARVED, variance_floors
 from thmm_ext.parameters.record import Parameters

@@ -13,8 +13,7 @@ from thmm_ext.emissions.families.symbols.tables import MOST_SYMBOLS, Tables, sym
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.emissions.group import Linear
 from thmm_ext.emissions.tails import Tails, from_masses
-from thmm_ext.inference.autograd import patterns
-from thmm_ext.inference.batch import Float64Array
+from thmm_ext.inference.batch import Float64Array, patterns
 from thmm_ext.inference.chunks import require_memory
 from thmm_ext.parameters.domains import PROBABILITIES
 from thmm_ext.parameters.modules import as_parameter

@@ -1,0 +1,1 @@
+"""Structural time series: a trend, a season, an autoregression and regressors, in noise."""

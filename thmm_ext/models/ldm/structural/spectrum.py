@@ -1,0 +1,175 @@
+"""Whittle's approximation to a structural model's likelihood, which gives the exact fit its starts and its scales.
+
+Differencing leaves a stationary series whose spectrum is linear in the variances. A guess is a row of the
+logs of the variances, and then the inverse tanh of the partial autocorrelations.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from thmm_ext.inference.batch import Batch, Float64Array
+from thmm_ext.models.ldm import effects, start
+from thmm_ext.models.ldm.structural.form import Form, from_partials
+
+MOST_FRAMES = 4096
+ROUNDS = 10, 30  # of scoring steps: for all starts, and then for the best of them
+KEPT, MOST_MAXIMA = 8, 4
+SLIGHT = 4.0  # nats over no autoregression, below which the approximation cannot place one
+CLOSE = 3.0  # nats from the best, within which a maximum may be the exact likelihood's best
+FLOORS = (
+    1e-7,
+    1e-14,
+)  # of the irregular and of the rest, as shares of the variance that would explain everything
+
+
+class Spectrum:
+    def __init__(self, form: Form, sample: Batch, inputs: Float64Array) -> None:
+        self.order, self.frames, channels = form.order, len(sample.frames), start.describe(sample)
+        trend, season = np.array([1.0, -1]), np.ones(form.period)
+        twice = np.convolve(trend, trend) if form.degree == 2 else trend
+        whole = np.convolve(twice, season)
+        level = np.convolve(trend, season) if form.degree == 2 else season
+        filters = {
+            "irregular": whole,
+            "level": level,
+            "slope": season,
+            "seasonal": twice,
+            "autoregressive": whole,
+        }
+
+        table = np.hstack([channels.frames, inputs - inputs[0]])
+        rows = np.flatnonzero(sample.positions() >= len(whole) - 1)
+        self.scale = max(len(rows) / MOST_FRAMES, 1)  # the sample's size over what is used of it
+        if len(rows):
+            rows = rows[:MOST_FRAMES]
+            table = np.sum([whole[lag] * table[rows - lag] for lag in np.flatnonzero(whole)], axis=0)
+        size, table = len(table[:MOST_FRAMES]), table[:MOST_FRAMES]
+        # Nearer to a unit root the approximation fails, and the exact fit would be slow to come back.
+        self.widest = np.log(max(size / 3, 4)) / 2
+        self.waves = np.fft.rfft(table, axis=0) / np.sqrt(size)
+        angles = 2 * np.pi * np.arange(len(self.waves)) / size
+        self.weights = np.where(2 * np.arange(len(angles)) % size == 0, 0.5, 1.0)
+        self.turns = np.exp(-1j * np.arange(1, form.order + 1)[:, None] * angles)
+        # The expected periodogram, not the spectrum, since leakage fills the zeros of the latter.
+        lags = np.arange(len(whole))
+        covariances = np.zeros((len(form.names), len(whole)))
+        for row, name in zip(covariances, form.names, strict=True):
+            row[: len(filters[name])] = np.correlate(filters[name], filters[name], "full")[
+                len(filters[name]) - 1 :
+            ]
+        self.shapes = (
+            covariances
+            * np.maximum(1 - lags / size, 0)
+            * np.where(lags, 2, 1)
+            @ np.cos(lags[:, None] * angles)
+        )
+        if form.order:
+            self.shapes[-1] = np.abs(np.exp(-1j * angles[:, None] * lags) @ whole) ** 2
+        self.shapes = np.maximum(self.shapes, 0)
+
+        self.coefficients = self.regressed(1 / (self.shapes[0] + 1e-2 * covariances[0, 0]) ** 0.5)
+        least = max(1e-24 * channels.mean[0] ** 2, 1e-24 * channels.variance[0])
+        self.units = max(self.power(self.coefficients).mean(), least) / covariances[:, 0]
+        self.floors = self.units * np.where(np.arange(len(self.units)), FLOORS[1], FLOORS[0])
+
+    def regressed(self, precisions: Float64Array) -> Float64Array:
+        """The inputs' coefficients by generalised least squares."""
+        if self.waves.shape[1] == 1:
+            return np.zeros(0)
+        scaled = self.waves * np.sqrt(self.weights * precisions)[:, None]
+        table = np.vstack([scaled.real, scaled.imag])
+        return effects.least_squares(table[:, :1], table[:, 1:])[0]
+
+    def power(self, coefficients: Float64Array) -> Float64Array:
+        return np.abs(self.waves[:, 0] - self.waves[:, 1:] @ coefficients) ** 2
+
+    def parts(self, guesses: Float64Array) -> tuple[Float64Array, Float64Array]:
+        """The spectra (guesses, frequencies), and the derivatives of their logs by each number of a guess."""
+        k = len(self.shapes)
+        slopes = np.empty((*guesses.shape, len(self.weights)))
+        slopes[:, :k] = np.exp(guesses[:, :k, None]) * self.shapes
+        if self.order:
+            lags, by_partials = from_partials(partials := np.tanh(guesses[:, k:]))
+            inverse = 1 / (1 - lags @ self.turns)
+            slopes[:, k - 1] *= inverse.real**2 + inverse.imag**2
+            by_lags = 2 * (self.turns * inverse[:, None]).real * slopes[:, k - 1, None]
+            slopes[:, k:] = by_partials * (1 - partials**2)[..., None] @ by_lags
+        spectra = slopes[:, :k].sum(axis=1)
+        return spectra, slopes / spectra[:, None]
+
+    def information(self, guess: Float64Array) -> tuple[Float64Array, Float64Array]:
+        """Fisher's, about the guess and about the inputs' coefficients."""
+        (spectrum,), (slopes,) = self.parts(guess[None])
+        inputs, weights = self.waves[:, 1:], self.scale * self.weights
+        return slopes * weights @ slopes.T, 2 * (inputs.conj().T * (weights / spectrum) @ inputs).real
+
+    def draw(self, count: int, rng: np.random.Generator) -> Float64Array:
+        """Guesses in which each variance leads in turn, and whose autoregressions are persistent, cyclic or neither."""
+        k, turn = len(self.units), np.arange(count)[:, None]
+        leads = (turn % (k + 1) == np.arange(k)) | (turn % (k + 1) == k)
+        logs = np.log(self.units) + np.where(
+            leads, -0.5, np.where(turn > k, rng.uniform(-8, -1, (count, k)), -4)
+        )
+        odds = np.zeros((count, self.order))
+        if self.order:
+            odds[:, 0] = rng.uniform(-2, 2.5, count)
+            odds[:, 1:2] = rng.uniform(-2.5, 1, (count, 1))
+            logs[:, -1] += np.log(1 - np.tanh(odds[:, 1:]) ** 2).sum(axis=1)
+        return np.hstack([logs, odds.clip(-self.widest, self.widest)])
+
+    def maxima(
+        self, given: Float64Array, coefficients: Any, rng: np.random.Generator
+    ) -> list[tuple[Any, Any]]:
+        """The guesses that may lead to the best maximum, best first, each with the inputs' coefficients.
+        `given` is a guess with NaN for what is free, and `coefficients` may be None."""
+        free, k = np.isnan(given), len(self.units)
+        guesses = np.where(free, self.draw(k + 1 + 16 * min(self.order, 2), rng), given)
+        own = self.coefficients if coefficients is None else coefficients
+        for rounds in ROUNDS if self.order or len(own) else ROUNDS[1:]:
+            guesses, scores = self._climbed(guesses, free, self.power(own), rounds)
+            best = np.argsort(-scores, kind="stable")[:KEPT]
+            guesses, scores = guesses[best], scores[best]
+            if coefficients is None and len(own):
+                own = self.regressed(1 / self.parts(guesses[:1])[0][0])
+        distinct = (np.diff(scores, prepend=np.inf) < -0.03) & (scores > scores[0] - CLOSE)
+        found = list(guesses[distinct][:MOST_MAXIMA])
+        if self.order and free[k]:
+            plain = np.where(
+                np.arange(len(free)) == k - 1,
+                np.log(self.floors[-1]),
+                np.where(free, self.draw(k + 1, rng), given),
+            )
+            without = self._climbed(plain, free & (np.arange(len(free)) < k - 1), self.power(own), ROUNDS[0])[
+                1
+            ]
+            if scores[0] < without.max() + SLIGHT:
+                for partial in (0.85, -0.7):
+                    odds = np.arctanh(partial) * np.eye(self.order)[0]
+                    found.append(np.where(free, np.concatenate([np.log(self.units / k), odds]), given))
+        return [(guess, own) for guess in found]
+
+    def _climbed(
+        self, guesses: Float64Array, free: np.ndarray, power: Float64Array, rounds: int
+    ) -> tuple[Float64Array, Float64Array]:
+        """By Fisher scoring, with a step that shrinks after it fails. With the log-likelihoods."""
+        low = np.where(
+            free, np.concatenate([np.log(self.floors), np.full(self.order, -self.widest)]), -np.inf
+        )
+        high = np.where(~free | (np.arange(len(free)) < len(self.units)), np.inf, self.widest)
+        scores, steps, trials = np.full(len(guesses), -np.inf), np.zeros(guesses.shape), guesses
+        unit, mask = np.eye(len(free)), free[:, None] * self.weights
+        for _ in range(rounds):
+            spectra, slopes = self.parts(trials)
+            ratios = power / spectra
+            gains = (found := -(np.log(spectra) + ratios) @ self.weights) - scores
+            if (np.abs(gains) < 1e-2).all():
+                break
+            weighted, better = slopes * mask, (gains > 0)[:, None]
+            gradient = weighted @ (ratios - 1)[..., None]
+            # Damping by the gradient keeps each step near 2 or less, however little is known of its variance.
+            information = weighted @ slopes.mT * free + unit * (np.abs(gradient) / 2 + 1e-9)
+            guesses, scores = np.where(better, trials, guesses), np.maximum(found, scores)
+            steps = np.where(better, np.linalg.solve(information, gradient)[..., 0].clip(-2, 2), steps / 3)
+            trials = (guesses + steps).clip(low, high)
+        return guesses, scores
