@@ -11,6 +11,8 @@ from sklearn.base import clone
 
 import thmm_ext as te
 from tests.covariates.switching_models import TERMS, enumerated, marginals, moments, random_model
+from thmm_ext.emissions.families.regression.racing import Racing
+from thmm_ext.models.markov.population import SideBySide
 
 # States, order, features, centered, inputs, transition inputs
 FORMS = [
@@ -239,3 +241,16 @@ def test_centered_states_go_only_with_their_like():
     ):
         with pytest.raises(ValueError, match="means of the other states"):
             build().fit(np.arange(20.0))
+
+
+@pytest.mark.parametrize("switching", [TERMS, ["intercept"], ["lags", "variance"]])
+def test_a_step_of_the_race_is_a_step_of_em(switching):
+    model, x, u, _ = case((3, 2, 1, False, True, False), 60, switching=switching)
+    x[20], model.distributions[0].coefficients.frozen = np.nan, True
+    record, batch = model._checked([x], None, [u])
+    race = SideBySide(record.explorer(record, batch, np.random.default_rng(0)), record, 8)
+    assert isinstance(race.emissions, Racing)
+    close(race.step(), model.score([x], inputs=[u]))
+    stepped = record.maximize(record.statistics(batch))[0]
+    for slot in (slot for part in record.root.parts for slot in part.slots.values()):
+        close(race.record(5).values[slot], stepped.values[slot], 1e-6)

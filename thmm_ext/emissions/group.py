@@ -150,6 +150,10 @@ class Group:
 
     # Training
 
+    def racing(self, frames: Frames) -> "Group":
+        """These emissions or, for a race whose every step is on these frames, quicker ones that need only rank."""
+        return self
+
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
         """`sums`, or new ones if it is None, plus these frames'. `weights` is laid out as the densities."""
         raise NotImplementedError

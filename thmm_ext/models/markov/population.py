@@ -57,7 +57,9 @@ class SideBySide(Population[Any]):
         done: dict[int, Node] = {}
         parts = tuple(_widened(part, count, done) for part in one.root.parts)
         self.all: Parameters = one.replace(shaped, root=one.root._replace(parts=parts))
-        self.emissions = emission_set(parts, ["a state"] * (one.n_states * count), self.all)
+        self.emissions = emission_set(parts, ["a state"] * (one.n_states * count), self.all).racing(
+            explorer.frames
+        )
         self.transitions = one.decoding().transitions
         self._free: Coordinates[Any] | None = None
 

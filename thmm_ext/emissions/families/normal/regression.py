@@ -40,10 +40,18 @@ class Regressions(Gaussians):
         checked = self.factors.sum(axis=(1, 2)) + slopes.sum(axis=(1, 2)) + intercepts.sum(axis=1)
         valid = np.isfinite(checked) & ~skew.any(axis=(1, 2))
         self.require(valid, "finite parameters and a symmetric, positive definite covariance")
-        self.whiteners = np.tril(
-            np.linalg.inv(self.factors / deviations[:, :, None]) / deviations[:, None, :]
-        )
-        self.bank = AffineBank(self.whiteners, slopes)
+        if self.d == 1:
+            self.whiteners = 1 / self.factors
+        else:
+            scaled = np.linalg.inv(self.factors / deviations[:, :, None])
+            self.whiteners = np.tril(scaled / deviations[:, None, :])
+        self._bank: AffineBank | None = None
+
+    @property
+    def bank(self) -> AffineBank:
+        if self._bank is None:
+            self._bank = AffineBank(self.whiteners, self.slopes)
+        return self._bank
 
     def _joined(self, frames: Frames) -> Float64Array:
         """Each frame's regressors, and then its response."""

@@ -1,7 +1,7 @@
 """Hamilton's form: each frame less its state's mean is regressed on the earlier frames less their states' means."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -53,9 +53,10 @@ class CenteredRegressions(LaggedRegressions):
         self, owners: IndexArray, means: Float64Array, lags: Float64Array
     ) -> tuple[Float64Array, Float64Array]:
         """The slopes and the intercept of each column's plain regression."""
-        terms = self._filters(lags)[owners[:, 0]] @ means[owners]
+        filters, now = self._filters(lags).take(owners[:, 0], axis=0), lags.take(owners[:, 0], axis=0)
+        terms = np.einsum("klef,klfi->klei", filters, means.take(owners, axis=0))
         by_input = terms[..., 1:].swapaxes(1, 2).reshape(len(owners), self.d, -1)
-        return np.concatenate([lags[owners[:, 0]], by_input], axis=2), terms[..., 0].sum(axis=1)
+        return np.concatenate([now, by_input], axis=2), terms[..., 0].sum(axis=1)
 
     def from_inputs(self, frames: Frames) -> Float64Array:
         now = self.chosen(frames)
@@ -86,6 +87,9 @@ class CenteredRegressions(LaggedRegressions):
         return torch.stack([density(window.values, *column) for column in columns], dim=1)
 
     # The M-step
+
+    def racing(self, frames: Frames) -> Self:
+        return self
 
     def revised(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("MAP and MMI have no update for a centered regression. Use centered=False, or fit.")
@@ -222,6 +226,16 @@ class Histories(CenteredRegressions):
         self.states = self.states.at(parameters)
         vars(self).update({name: getattr(self.states, name) for name in self.slots})
         self._regress()
+
+    def _regress(self) -> None:
+        states, now = self.states, self.owners[:, 0]
+        self.slopes, self.intercepts = self._reduced(self.owners, self._means(), self.lags)
+        self.noise, self.factors, self.whiteners = (
+            states.noise[now],
+            states.factors[now],
+            states.whiteners[now],
+        )
+        self._bank = None
 
     def estimate(self, statistics: Scatter | Factor, update: Update) -> None:
         self.states.estimate_over(self.owners, statistics, update)

@@ -94,7 +94,7 @@ def _standardized(
     size = gradient.shape[2] * gradient.shape[3]
     matrix = curvature.reshape(*gradient.shape[:2], size, size)
     own = diagonals(matrix).reshape(gradient.shape)
-    level = own[..., :1] * np.pad(centre**2, ((0, 0), (1, 0)))[:, None, None]
+    level = own[..., :1] * np.column_stack([np.zeros(len(centre)), centre**2])[:, None, None]
     varies = own > CONSTANT**2 * level
     scale = np.sqrt(np.where(varies, own, 1e-8 * level)).reshape(matrix.shape[:3])
     inverse = 1 / np.where(varies.reshape(scale.shape), scale, np.inf)

@@ -79,6 +79,9 @@ class LaggedRegressions(NormalRegressions):
     def _joined(self, frames: Frames) -> Float64Array:
         return self._prepared(frames)[0]
 
+    def _lacking(self, frames: Frames) -> IndexArray:
+        return self._prepared(frames)[1]
+
     def _prepared(self, frames: Frames) -> tuple[Float64Array, IndexArray]:
         """The regressors and responses, and the rows that lack a whole past, which hold zeros."""
         if (key := ("lagged", *self.nodes[0].settings.values())) not in frames.memo:
@@ -90,12 +93,12 @@ class LaggedRegressions(NormalRegressions):
 
     def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
         out = super().evaluate(frames, dtype, stride)
-        out[self._prepared(frames)[1]] = 0
+        out[self._lacking(frames)] = 0
         return out
 
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Any:
         weights = weights.copy()
-        weights[self._prepared(frames)[1]] = 0
+        weights[self._lacking(frames)] = 0
         return super().accumulate(sums, frames, weights)
 
     def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:

@@ -10,10 +10,11 @@ from thmm_ext.emissions.families.normal.factor import RESOLVED, Factor
 from thmm_ext.emissions.families.normal.regression import Regressions, full_log_density
 from thmm_ext.emissions.families.normal.scatter import Scatter, apply, diagonals
 from thmm_ext.emissions.families.regression.base import OnInputs
+from thmm_ext.emissions.families.regression.racing import MOST_REGRESSORS, Design, Racing
 from thmm_ext.emissions.frames import Frames
-from thmm_ext.emissions.group import Linear
+from thmm_ext.emissions.group import Group, Linear
 from thmm_ext.emissions.window import Window
-from thmm_ext.inference.batch import Float64Array, FloatArray
+from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
 from thmm_ext.inference.updates import ROUNDING, STARVED
 from thmm_ext.parameters.domains import POSITIVE, REAL
 from thmm_ext.parameters.record import Node, Parameters
@@ -55,6 +56,19 @@ class NormalRegressions(OnInputs, Regressions):
 
     def _joined(self, frames: Frames) -> Float64Array:
         return np.concatenate([self.regressors(frames), frames.values], axis=1, dtype=np.float64)
+
+    def _lacking(self, frames: Frames) -> IndexArray:
+        """The rows that the likelihood is conditional on."""
+        return np.empty(0, np.int64)
+
+    def racing(self, frames: Frames) -> Group:
+        if self.d > 1 or self.slopes.shape[2] > MOST_REGRESSORS or len(set(self.sizes)) > 1:
+            return self
+        if (key := ("design", *map(tuple, self.slots.values()))) not in frames.memo:
+            scored = ~np.isnan(frames.values[:, 0])
+            scored[self._lacking(frames)] = False
+            frames.memo[key] = Design.of(self, self._joined(frames), scored)
+        return Racing(self, frames.memo[key])
 
     def _expected(self, frames: Frames) -> Float64Array:
         return self.intercepts + np.einsum("kdp,tp->tkd", self.slopes, self.regressors(frames))
@@ -125,17 +139,19 @@ def errors_under(
     """Each column's count, or 0 if it is starved; the mean and the covariance of its (regressors, errors) under
     these parameters; and the variance of the errors that is mere rounding."""
     n, d, p = slopes.shape
-    change: Any = np.tile(np.eye(p + d), (n, 1, 1))
+    change: Any = np.eye(d, p + d, p)[None].repeat(n, axis=0)  # from (regressors, response) to the errors
     if isinstance(statistics, Factor):
         statistics = statistics.residuals(slopes)
     else:
-        change[:, p:, :p] = -slopes
+        change[:, :, :p] = -slopes
     counts = statistics.sums[:, -1, -1]
     counts = counts * (counts > starved * counts.sum())
     moments = statistics.sums / np.where(counts > 0, counts, np.inf)[:, None, None]
     step, squares = moments[:, -1, :-1], diagonals(moments)[:, :-1]
-    spread = change @ (moments[:, :-1, :-1] - step[:, :, None] * step[:, None, :]) @ change.mT
-    mean = apply(change, statistics.centre + step)
-    mean[:, p:] -= intercepts
-    rounding = 100 * RESOLVED * apply(change[:, p:] ** 2, squares)
+    spread = moments[:, :-1, :-1] - step[:, :, None] * step[:, None, :]
+    spread[:, p:] = change @ spread
+    spread[:, :, p:] = spread @ change.mT
+    mean = statistics.centre + step
+    mean[:, p:] = apply(change, mean) - intercepts
+    rounding = 100 * RESOLVED * apply(change**2, squares)
     return counts, mean, spread, rounding + ROUNDING * apply(slopes**2, squares[:, :p] + mean[:, :p] ** 2)

@@ -1,0 +1,114 @@
+"""Normal regressions of one feature as a race of starts runs them: many members, on the same frames every time.
+
+The frames' products in pairs are formed once. All densities are then one matrix product, and all statistics another.
+That loses digits where a state's noise is tiny beside the data's, which is good enough to rank starts.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from thmm_ext.emissions.families.normal.scatter import RIDGE, diagonals
+from thmm_ext.emissions.family import Family
+from thmm_ext.emissions.frames import Frames
+from thmm_ext.inference.batch import Float64Array, FloatArray, IndexArray
+from thmm_ext.inference.updates import OF_WITHIN
+from thmm_ext.parameters.record import Parameters
+from thmm_ext.parameters.update import Update
+
+MOST_REGRESSORS = 20
+COLLINEAR = 1e-10  # a singular value of regressors of unit length, below which they do not differ
+
+
+class Design(NamedTuple):
+    """What depends on the frames and the ties alone. A frame (1, regressors, response) is z @ `root`, where the
+    z of all frames have orthonormal columns."""
+
+    root: Float64Array  # (entries, entries)
+    products: Float64Array  # (frames, 1 + pairs): 1 and the upper triangle of z z'; zeros if it is not scored
+    pairs: tuple[IndexArray, IndexArray]
+    places: IndexArray  # (entries, entries): each one's column of `products`
+    steps: Float64Array  # (states, unknowns, entries - 1): what each unknown adds to a state's row
+    moved: Float64Array  # (states, entries, unknowns): and to its means, along z. These are orthonormal
+
+    @classmethod
+    def of(cls, family: Any, joined: Float64Array, scored: np.ndarray) -> "Design":
+        size, members = joined.shape[1] + 1, family.sizes[0]
+        z, root = np.zeros((len(joined), size)), np.zeros((size, size))
+        basis, upper = np.linalg.qr(np.column_stack([np.ones(scored.sum()), joined[scored]]))
+        z[scored, : len(upper)], root[: len(upper)] = basis, upper
+        pairs, places = np.triu_indices(size), np.zeros((size, size), np.int64)
+        places[pairs] = places.T[pairs] = 1 + np.arange(len(pairs[0]))
+
+        names = ["intercept", *(name for name in family.SLOPES for _ in getattr(family, name)[0, 0])]
+        numbers = np.column_stack([family.ties[name][::members] for name in names]) * size + np.arange(
+            size - 1
+        )
+        numbers[np.column_stack([family.inertia[name][::members] == 1 for name in names])] = -1
+        chosen = numbers[..., None] == np.unique(numbers[numbers >= 0])
+        stacked = (root[:, :-1] @ chosen).reshape(len(chosen) * size, -1)
+        lengths = np.linalg.norm(stacked, axis=0)
+        lengths[lengths == 0] = np.inf
+        left, values, right = np.linalg.svd(stacked / lengths, full_matrices=False)
+        kept = values > COLLINEAR
+        steps = (right[kept] / lengths / values[kept, None]) @ chosen.mT
+        products = np.column_stack([scored, z[:, pairs[0]] * z[:, pairs[1]]])
+        return cls(root, products, pairs, places, steps, left[:, kept].reshape(len(chosen), size, -1))
+
+
+class Racing(Family):
+    """A family of normal regressions in which each node is one state of every member."""
+
+    intercept: Float64Array
+    covs: Float64Array
+
+    def __init__(self, family: Any, design: Design) -> None:
+        vars(self).update(vars(family))
+        self.design, self.slope_names = design, family.SLOPES
+        self.least = np.nanmax(family.limits[0, 0, [0, 2, 3]])
+        self._twice = 2.0 - (design.pairs[0] == design.pairs[1])
+        self._pooling = (ties := family.ties["covs"][:: self.sizes[0]])[:, None] == ties
+        self._errors = self._along_z(self._rows())
+
+    def load(self, parameters: Parameters) -> None:
+        super().load(parameters)
+        self._errors = self._along_z(self._rows())
+
+    def _rows(self) -> Float64Array:
+        """(columns, entries - 1): the intercepts and the slopes."""
+        return np.concatenate(
+            [self.intercept, *(getattr(self, name)[:, 0] for name in self.slope_names)], axis=1
+        )
+
+    def _along_z(self, rows: Float64Array) -> Float64Array:
+        """(columns, entries): a frame's error is z times these."""
+        return self.design.root[:, -1] - rows @ self.design.root[:, :-1].T
+
+    def evaluate(self, frames: Frames, dtype: np.dtype, stride: int) -> FloatArray:
+        (first, second), errors, variances = self.design.pairs, self._errors.T, self.covs.ravel()
+        terms = np.empty((1 + len(first), self.n_columns))
+        terms[0] = np.log(2 * np.pi * variances)
+        terms[1:] = errors[first] * (errors / variances)[second] * self._twice[:, None]
+        return self.design.products @ (-0.5 * terms)
+
+    def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> Float64Array:
+        return weights[:, : self.n_columns].T @ self.design.products
+
+    def estimate(self, statistics: Float64Array, update: Update) -> None:
+        design, shape = self.design, (len(self.nodes), self.sizes[0], -1)  # states, members
+        moments, errors = statistics[:, design.places], self._errors.reshape(shape)
+        moments = moments.reshape(*shape[:2], *design.places.shape)
+        pulled = moments @ design.moved[:, None] / self.covs.reshape(*shape, 1)
+        curvature = (design.moved.mT[:, None] @ pulled).sum(axis=0)
+        diagonals(curvature)[...] += RIDGE * diagonals(curvature).sum(axis=1, keepdims=True) + 1e-300
+        change = np.linalg.solve(curvature, np.einsum("jmqu,jmq->mu", pulled, errors)[..., None])[..., 0]
+        rows = self._rows() + (change @ design.steps).reshape(self.n_columns, -1)
+
+        errors, counts = self._along_z(rows).reshape(shape), statistics[:, 0].reshape(shape[:2])
+        squares = np.einsum("jmq,jmqr,jmr->jm", errors, moments, errors)
+        variances = self._pooling @ squares / (self._pooling @ counts + 1e-300)
+        floor = np.maximum(OF_WITHIN * squares.sum(axis=0) / counts.sum(axis=0), self.least)
+        self.assign(update, "covs", np.maximum(variances, floor).reshape(self.covs.shape))
+        first = 0
+        for name in ("intercept", *self.slope_names):
+            self.assign(update, name, rows[:, first : (first := first + getattr(self, name).shape[-1])])
