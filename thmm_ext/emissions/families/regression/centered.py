@@ -56,7 +56,7 @@ class CenteredRegressions(LaggedRegressions):
         filters, now = self._filters(lags).take(owners[:, 0], axis=0), lags.take(owners[:, 0], axis=0)
         terms = np.einsum("klef,klfi->klei", filters, means.take(owners, axis=0))
         by_input = terms[..., 1:].swapaxes(1, 2).reshape(len(owners), self.d, -1)
-        return np.concatenate([now, by_input], axis=2), terms[..., 0].sum(axis=1)
+        return np.concatenate([now, by_input], axis=2), np.einsum("kle->ke", terms[..., 0])
 
     def from_inputs(self, frames: Frames) -> Float64Array:
         now = self.chosen(frames)
@@ -145,14 +145,13 @@ class CenteredRegressions(LaggedRegressions):
         cross[:, :, 1:] += spread[:, p:, first:p]
 
         # [column, feature, regressor, state, its feature, its entry]: how an entry of `means` moves a plain slope.
-        each = np.einsum(
-            "klj,klef->keljf", np.eye(n)[owners // members], self._filters(self.lags)[owners[:, 0]]
-        )
+        filters = self._filters(self.lags)[owners[:, 0]].transpose(0, 2, 1, 3)
+        each = np.eye(n).take(owners // members, axis=0)[:, None, :, :, None] * filters[:, :, :, None]
         design = np.zeros((k, d, level.shape[1], n, d, 1 + m))
-        design[:, :, 0, :, :, 0] = each.sum(axis=2)
+        design[:, :, 0, :, :, 0] = np.einsum("keljf->kejf", each)
         for i in range(m):
             design[:, :, 1 + i :: m, :, :, 1 + i] = each
-        design = design.reshape(k, -1, len(unknowns)) @ unknowns
+        design = (design.reshape(-1, len(unknowns)) @ unknowns).reshape(k, d * level.shape[1], -1)
         precisions = counts[:, None, None] * (self.whiteners.mT @ self.whiteners)[owners[:, 0]]
         weighted = (precisions @ design.reshape(k, d, -1)).reshape(k, d, level.shape[1], -1)
         curvature = design.mT @ (gram[:, None] @ weighted).reshape(design.shape)
@@ -188,14 +187,16 @@ class CenteredRegressions(LaggedRegressions):
         slopes, intercepts = self._reduced(owners, means, self.lags)
         counts, mean, spread, _ = errors_under(statistics, intercepts, slopes)
         (k, d, p), m, width = slopes.shape, means.shape[2] - 1, self.order * self.d
-        earlier, change = means[owners[:, 1:]], np.tile(np.eye(width + d, p + d), (k, 1, 1))
-        change[:, width:] = np.eye(d, p + d, p)
-        for lag in range(self.order if m else 0):
-            first = width + (lag + 1) * m
-            change[:, lag * d : (lag + 1) * d, first : first + m] = -earlier[:, lag, :, 1:]
-        mean = apply(change, mean)
+        earlier = means[owners[:, 1:]]
+        if m:
+            change = np.tile(np.eye(width + d, p + d), (k, 1, 1))
+            change[:, width:] = np.eye(d, p + d, p)
+            for lag in range(self.order):
+                first = width + (lag + 1) * m
+                change[:, lag * d : (lag + 1) * d, first : first + m] = -earlier[:, lag, :, 1:]
+            mean, spread = apply(change, mean), change @ spread @ change.mT
         mean[:, :width] -= earlier[..., 0].reshape(k, width)
-        moments = change @ spread @ change.mT + mean[:, :, None] * mean[:, None]
+        moments = spread + mean[:, :, None] * mean[:, None]
         sums = self._by_state(counts[:, None, None] * moments)
         precisions = self.whiteners.mT @ self.whiteners
         curvature = np.einsum("kde,kij->kdiej", precisions, sums[:, :width, :width])

@@ -98,14 +98,17 @@ class Racing(Family):
         design, shape = self.design, (len(self.nodes), self.sizes[0], -1)  # states, members
         moments, errors = statistics[:, design.places], self._errors.reshape(shape)
         moments = moments.reshape(*shape[:2], *design.places.shape)
-        pulled = moments @ design.moved[:, None] / self.covs.reshape(*shape, 1)
-        curvature = (design.moved.mT[:, None] @ pulled).sum(axis=0)
+        (n, size, unknowns), members = design.moved.shape, shape[1]
+        pulled: Any = (moments.reshape(n, -1, size) @ design.moved).reshape(n, members, size, unknowns)
+        pulled = (pulled / self.covs.reshape(*shape, 1)).transpose(1, 3, 0, 2).reshape(-1, n * size)
+        curvature = (pulled @ design.moved.reshape(n * size, unknowns)).reshape(members, unknowns, unknowns)
+        gradient = pulled.reshape(members, unknowns, n * size) @ errors.swapaxes(0, 1).reshape(members, -1, 1)
         diagonals(curvature)[...] += RIDGE * diagonals(curvature).sum(axis=1, keepdims=True) + 1e-300
-        change = np.linalg.solve(curvature, np.einsum("jmqu,jmq->mu", pulled, errors)[..., None])[..., 0]
+        change = np.linalg.solve(curvature, gradient)[..., 0]
         rows = self._rows() + (change @ design.steps).reshape(self.n_columns, -1)
 
         errors, counts = self._along_z(rows).reshape(shape), statistics[:, 0].reshape(shape[:2])
-        squares = np.einsum("jmq,jmqr,jmr->jm", errors, moments, errors)
+        squares = np.einsum("jmq,jmq->jm", errors, np.einsum("jmqr,jmr->jmq", moments, errors))
         variances = self._pooling @ squares / (self._pooling @ counts + 1e-300)
         floor = np.maximum(OF_WITHIN * squares.sum(axis=0) / counts.sum(axis=0), self.least)
         self.assign(update, "covs", np.maximum(variances, floor).reshape(self.covs.shape))
