@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pykalman
 import statsmodels.api as sm
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/classics.md"
@@ -67,6 +68,30 @@ def filardo(results):
     return likelihood(results, -586.5718, "published") + errors(results, references, "statsmodels")
 
 
+def drifting_beta(results):
+    returns = results["capm"].rfood.to_numpy()
+    peer = pykalman.KalmanFilter(
+        observation_matrices=sm.add_constant(results["capm"].rmrf.to_numpy())[:, None],
+        transition_covariance=0.001 * np.eye(2),
+        observation_covariance=8,
+        initial_state_mean=[0, 1],
+    )
+    pairs = {
+        "log-likelihood": (results["score"], peer.loglikelihood(returns)),
+        "last alpha": (results["path"].iloc[-1, 0], (last := peer.filter(returns)[0][-1])[0]),
+        "last beta": (results["path"].iloc[-1, 1], last[1]),
+    }
+    return [Figure(name, *pair, "pykalman", np.isclose(*pair)) for name, pair in pairs.items()]
+
+
+def carbon_dioxide(results):
+    peer = sm.tsa.UnobservedComponents(results["co2"], "lltrend", seasonal=12, use_exact_diffuse=True)
+    fitted = peer.fit(method="bfgs", cov_type="approx", disp=False)
+    rows = [f"{part}_variance" for part in ("irregular", "level", "slope", "seasonal")]
+    references = dict(zip(rows, fitted.bse, strict=True))
+    return likelihood(results, fitted.llf, "statsmodels") + errors(results, references, "statsmodels")
+
+
 # By the page's headings.
 CHECKS = {
     "Hamilton": fixed(
@@ -98,6 +123,8 @@ CHECKS = {
     "Speed: with a pay-off": fixed(-248.972219),
     "Elk": fixed(-1892.9744, source="direct maximisation"),
     "Elk: with the distance to water": fixed(-1884.7466, source="direct maximisation"),
+    "A drifting beta": drifting_beta,
+    "Carbon dioxide": carbon_dioxide,
 }  # fmt: skip
 
 
