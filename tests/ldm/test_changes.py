@@ -153,6 +153,21 @@ def test_em_never_falls(names, options):
         assert torch.equal(getattr(case.model, name), value) == (name in (*names, *options.get("fixed", ())))
 
 
+def test_summaries_of_batches_add_up_to_one_step():
+    whole, parts = (Case(NAMES[1:3], (9, 12, 20), max_iter=1, min_variance=0) for _ in range(2))
+    whole.model.fit(whole.X, **whole.given)
+    for rows in (slice(3), slice(1)):
+        varying = {name: each[rows] for name, each in parts.varying.items()}
+        parts.model.summarize(
+            parts.X[rows], [1] * 3 if rows.stop == 3 else [0], inputs=parts.U[rows], varying=varying
+        )
+    with pytest.raises(ValueError, match="varying must name"):
+        parts.model.summarize(parts.X, inputs=parts.U)
+    parts.model.from_summaries()
+    for name in whole.model.GIVEN:
+        assert_allclose(getattr(parts.model, name), getattr(whole.model, name), atol=1e-9)
+
+
 def regression_in_ar_noise(rng, length=200):
     u, noise = rng.standard_normal((length, 2)), rng.standard_normal((length, 2))
     z = np.zeros(length)
@@ -212,6 +227,11 @@ def test_drifting_coefficients_are_fitted_as_by_statsmodels(tmp_path):
         -minimize(loss, [-3, -3, 0]).fun, abs=1e-3
     )
     assert model.n_parameters == 3
+    varying = {"observation_matrices": H}
+    free = te.LinearDynamicModel(2, n_init=1).fit(x, varying=varying)
+    assert free.score(x, varying=varying) > model.score(x, varying=varying)
+    with pytest.raises(ValueError, match="cannot be learned while the other varies"):
+        te.LinearDynamicModel(2, initial="diffuse").fit(x, varying=varying)
     assert model.summary(x, varying={"observation_matrices": H}).std_error.count() == 3
     with pytest.raises(ValueError, match="fitted with observation_matrices for each frame"):
         model.smooth(x)

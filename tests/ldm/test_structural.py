@@ -101,6 +101,22 @@ def test_a_variance_whose_best_value_is_0_gets_it():
     assert model.level_variance.item() == approx(np.mean(np.diff(walk) ** 2), rel=1e-3)
 
 
+def test_inputs_that_repeat_others_or_the_trend_are_not_identified():
+    x, u = simulated()
+    wider = np.column_stack([u * [1e-8, 1e7] + [0, 1e9], 3 * u[:, 0], np.ones(160), np.arange(160) / 3])
+    plain, model = (structural("slope", 4, inputs=True).fit(x, inputs=each) for each in (u, wider))
+    assert model.score(x, inputs=wider) == approx(plain.score(x, inputs=u), abs=1e-3)
+    table = model.summary(x, inputs=wider)[4:]
+    assert (table.note == "not identified").tolist() == [True, False, True, True, True]
+    assert table.std_error.iloc[1] * 1e7 == approx(plain.summary(x, inputs=u).std_error.iloc[-1], rel=0.01)
+
+
+def test_an_intervention_late_in_a_long_series_is_found():
+    noise, after = np.random.default_rng(0).standard_normal((2, 6000)), np.arange(6000.0) > 5000
+    x = noise[0] + 0.05 * noise[1].cumsum() + 7 * after
+    assert structural("level", inputs=True).fit(x, inputs=after).coefficients.item() == approx(7, abs=1)
+
+
 def test_gradients_are_differences_of_the_score():
     x, u = simulated(60)
     values = dict(

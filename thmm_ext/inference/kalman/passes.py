@@ -49,17 +49,21 @@ class Pass:
         else:
             order = np.arange(len(lengths)) if batch.stacked else np.argsort(-lengths, kind="stable")
         longest = int(lengths[order[0]])
+        gapped, wanted = None, longest if share else 1
+        if share and batch.gaps:
+            gapped = np.zeros(len(lengths), bool)
+            system.kernel.find_gaps(batch.frames, batch.offsets, gapped.view(np.uint8))
+            # Sequences with gaps use only the table's steady state, which is not worth a long search.
+            wanted = max(int(lengths[~gapped].max(initial=1)), min(longest, len(batch.frames) // 8))
         if changes is NONE or changes.matrices is None:
-            self.filter = system.filter_for(longest if share else 1)
+            self.filter = system.filter_for(wanted)
         else:
             self.filter = system.varying_filter()
         reach = longest if self.filter.steady else self.filter.steps
         if not share:
             self.complete, self.general = order[:0], order
-        elif batch.gaps or longest > reach:
-            alone = lengths > reach
-            if batch.gaps:
-                system.kernel.find_gaps(batch.frames, batch.offsets, alone.view(np.uint8))
+        elif gapped is not None or longest > reach:
+            alone = lengths > reach if gapped is None else gapped | (lengths > reach)
             self.complete, self.general = order[~alone[order]], order[alone[order]]
         else:
             self.complete, self.general = order, order[:0]

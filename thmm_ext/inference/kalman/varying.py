@@ -85,11 +85,8 @@ def _packed(name: str, given: Any, shape: tuple[int, ...], batch: Batch) -> Floa
         given = as_numbers(given, name)
         if batch.layout is not None and batch.layout.rows is not None:
             return _shaped(name, given, (len(batch.layout.indexes[0]), *shape), "X")[batch.layout.rows]
-        if not batch.n_features and given.shape == (
-            batch.lengths[0],
-            *shape,
-        ):  # it serves all that are sampled
-            given = [given] * len(batch)
+        if not batch.n_features and _alike(given.shape, (batch.lengths[0], *shape)):
+            given = [given] * len(batch)  # it serves all that are sampled
     if len(batch) == 1 and (getattr(given, "ndim", 1) == 0 or len(given) != 1):
         given = [given]
     if getattr(given, "ndim", 1) == 0 or len(given) != len(batch):
@@ -105,10 +102,13 @@ def _packed(name: str, given: Any, shape: tuple[int, ...], batch: Batch) -> Floa
 def _shaped(
     name: str, array: np.ndarray, shape: tuple[int, ...], owner: str, flat: bool = False
 ) -> Float64Array:
-    same = [size for size in array.shape if size != 1] == [size for size in shape if size != 1]
-    if not (same or (flat and array.size == np.prod(shape))):
+    if not (_alike(array.shape, shape) or (flat and array.size == np.prod(shape))):
         axes = ", ".join({"n": "states", "d": "features"}[axis] for axis in AXES[name])
         raise ValueError(
             f"{name} in varying has shape {array.shape} for {owner}, but needs {shape}: (frames, {axes})."
         )
     return np.ascontiguousarray(array, np.float64).reshape(shape)
+
+
+def _alike(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    return [size for size in shape if size != 1] == [size for size in other if size != 1]

@@ -11,6 +11,11 @@ from thmm_ext.inference.statistics import Statistics
 from thmm_ext.models.ldm.update import Constraints, free_regressors, whitener
 
 
+def centre_of(inputs: Float64Array) -> Float64Array:
+    """The mean of each column, exact for a constant one."""
+    return inputs[0] + np.mean(inputs - inputs[0], axis=0)
+
+
 def least_squares(targets: Float64Array, inputs: Float64Array) -> Float64Array:
     """(targets, inputs). It does not depend on the inputs' units, and collinear ones share their effect."""
     root = whitener(product(inputs.T, inputs))

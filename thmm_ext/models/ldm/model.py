@@ -27,6 +27,7 @@ from thmm_ext.inference.kalman.system import (
     triangular_roots,
 )
 from thmm_ext.inference.kalman.varying import typical, with_varying
+from thmm_ext.inference.statistics import Statistics
 from thmm_ext.inference.validation import as_batch
 from thmm_ext.models import cloning
 from thmm_ext.models.base import SequenceModel
@@ -206,17 +207,7 @@ class LinearDynamicModel(StateSpaceModel):
         """
         model, X = self._under(X, varying, self.columns)
         model._fit(X, sample_weight, priors, inputs)
-        if model is not self:
-            for name in varying:
-                own = self._parameters.get(name)
-                model._parameters[name] = (
-                    model._as_parameter(name, model._parameters[name][:0]) if own is None else own
-                )
-            self._parameters.update(model._parameters)
-            origins = {name: self._origins[name] for name in varying if name in self._origins}
-            self.__dict__.update(
-                model.__getstate__(), _parameters=self._parameters, _origins=model._origins | origins
-            )
+        self._adopt(model, varying)
         return self
 
     def log_probability(
@@ -278,13 +269,40 @@ class LinearDynamicModel(StateSpaceModel):
         return SequenceModel.likelihood(*self._under(X, varying), sample_weight, priors, inputs=inputs)
 
     def summarize(
-        self, X: Any, sample_weight: Any = None, priors: Any = None, *, inputs: Any = None
+        self,
+        X: Any,
+        sample_weight: Any = None,
+        priors: Any = None,
+        *,
+        inputs: Any = None,
+        varying: Any = None,
     ) -> torch.Tensor:
+        """Add the E-step's statistics of `X` to those held, and return each sequence's log-likelihood."""
+        (model, X), held = self._under(X, varying, self.columns), self._summaries.get("typical", {})
+        if self._summaries and set(held) != set(varying or ()):
+            raise ValueError(f"Until from_summaries, varying must name what it did at first: {sorted(held)}.")
+        model = self._leaving(held) if held else model
         batch = with_inputs(as_batch(X, self.d, sample_weight, priors, self.columns), inputs)
-        scores = super().summarize(batch)
-        if self.variance_floors is None and batch.weighted_frames > 0:
-            self._write(reader := self._read(), reader.parameters.floored(InMemory(batch)))
+        try:
+            scores = SequenceModel.summarize(model, batch)
+        finally:
+            self.__dict__["_summaries"] = model._summaries
+        if model.variance_floors is None and batch.weighted_frames > 0:
+            model._write(reader := model._read(), reader.parameters.floored(InMemory(batch)))
+        if varying:
+            model._summaries["typical"] = Statistics(
+                {name: getattr(model, name).numpy(force=True) for name in varying}
+            )
+        self._adopt(model, varying)
         return scores
+
+    def from_summaries(self) -> None:
+        """Update the parameters from the statistics held, and forget those."""
+        model = self._leaving(held) if (held := self._summaries.get("typical")) else self
+        try:
+            SequenceModel.from_summaries(model)
+        finally:
+            self._adopt(model, held)
 
     @property
     def n_parameters(self) -> int:
@@ -360,24 +378,36 @@ class LinearDynamicModel(StateSpaceModel):
         LinearParameters.read(self, reader, settings)
 
     def _under(self, X: Any, varying: Any, columns: Any = UNNAMED) -> tuple[Self, Any]:
-        """That model shares this one's other parameters, and has a time axis with one typical value for these."""
         if varying is None:
             return self, X
         if not isinstance(X, Batch):
             if isinstance(X := sequences_or_source(X, None, None, self.columns or columns), Source):
                 raise ValueError("varying goes with sequences in memory, not with batches.")
             X = as_batch(X, self.d, columns=self.columns or columns)
-        batch, twin = (
-            with_varying(X, varying, self.n_states, X.n_features or self.d),
-            object.__new__(type(self)),
-        )
-        twin.__dict__.update(SequenceModel.__getstate__(self), _parameters=dict(self._parameters))
+        batch, typicals = with_varying(X, varying, self.n_states, X.n_features or self.d), {}
         for name in varying:
             values = (batch.varying or {})[name]
-            values = (
-                np.einsum("tik,tjk->ij", values, values)[None] / len(values)
-                if name in COVARIANCES
-                else values
-            )
-            twin._parameters[name] = modules.as_parameter(typical(name, values)[None], self.device)
-        return twin, batch
+            if name in COVARIANCES:
+                values = np.einsum("tik,tjk->ij", values, values)[None] / len(values)
+            typicals[name] = typical(name, values)[None]
+        return self._leaving(typicals), batch
+
+    def _leaving(self, typicals: dict[str, np.ndarray]) -> Self:
+        """A model that shares this one's other parameters, and has a time axis of one typical value for these."""
+        twin, own = (
+            object.__new__(type(self)),
+            {k: modules.as_parameter(v, self.device) for k, v in typicals.items()},
+        )
+        twin.__dict__.update(SequenceModel.__getstate__(self), _parameters=self._parameters | own)
+        return twin
+
+    def _adopt(self, twin: Self, names: Any) -> None:
+        """Take what such a model has learned. An empty time axis marks a parameter that only `varying` has given."""
+        if twin is self:
+            return
+        for name in names:
+            own, empty = self._parameters.get(name), getattr(twin, name).numpy(force=True)[:0]
+            twin._parameters[name] = modules.as_parameter(empty, self.device) if own is None else own
+        self._parameters.update(twin._parameters)
+        origins = twin._origins | {name: self._origins[name] for name in names if name in self._origins}
+        self.__dict__.update(SequenceModel.__getstate__(twin), _parameters=self._parameters, _origins=origins)

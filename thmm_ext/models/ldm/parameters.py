@@ -24,7 +24,7 @@ from thmm_ext.inference.statistics import Statistics
 from thmm_ext.models.ldm import basis, effects, first_state, start, update
 from thmm_ext.models.ldm.chart import ALL, LinearChart, derivatives_of, objective_and_derivatives
 from thmm_ext.models.ldm.exploring import LinearExplorer
-from thmm_ext.models.ldm.record import StateSpaceParameters, centre_of, unlabelled
+from thmm_ext.models.ldm.record import StateSpaceParameters, unlabelled
 from thmm_ext.parameters.domains import COVARIANCE, POSITIVE, REAL
 from thmm_ext.parameters.modules import inertia_of
 from thmm_ext.parameters.reader import Reader
@@ -115,10 +115,12 @@ class LinearParameters(StateSpaceParameters):
     @property
     def _is_marginal(self) -> bool:
         """Whether training adds `first_state.Marginal`, which is otherwise constant."""
-        learned = min(self.slots[0].inertia, self.slots[1].inertia) < 1
-        return (
-            self.initial == "diffuse" and learned and 1 not in self.timed
-        )  # H for each frame sets the basis
+        return self.initial == "diffuse" and min(self.slots[0].inertia, self.slots[1].inertia) < 1
+
+    @property
+    def _may_be_diffuse(self) -> bool:
+        """That term needs F and H to be constant. Without it, learning either has no maximum."""
+        return not ({0, 1} & set(self.timed) and min(self.slots[0].inertia, self.slots[1].inertia) < 1)
 
     def _marginal(self, statistics: Statistics) -> first_state.Marginal | None:
         if not statistics.get("first_values"):
@@ -202,7 +204,9 @@ class LinearParameters(StateSpaceParameters):
 
     def _centres(self, sample: Batch) -> Float64Array:
         sample = self.checked(sample)
-        return np.concatenate([centre_of(sample.chosen(choice)) for choice in self._choices().values()])
+        return np.concatenate(
+            [effects.centre_of(sample.chosen(choice)) for choice in self._choices().values()]
+        )
 
     def _require_learnable(self, batch: Batch) -> None:
         learned = {slot.name for slot in self.slots[:FLOORS] if slot.inertia < 1}
@@ -238,7 +242,7 @@ class LinearParameters(StateSpaceParameters):
         n, (count, weight, frames) = self.system.n_states, np.sum(list(source.map(_sizes)), axis=0)
         if max(count, weight) > n + FEW:
             return self
-        if frames <= 3 * n * weight:
+        if frames <= 3 * n * weight or not self._may_be_diffuse:
             return self.replace(strict=self.slots)
         held = self.with_inertia(lambda _, slot: 1.0 if slot.name in FIRST_STATE else slot.inertia)
         return held.replace(strict=self.slots, unanchored=True)
@@ -307,7 +311,12 @@ class LinearParameters(StateSpaceParameters):
 
     def expect(self, batch: Batch, exact: bool = False) -> tuple[Float64Array, Statistics]:
         if not self._is_marginal:
-            return passes.expect(self.system, unlabelled(batch))
+            return super().expect(batch)
+        if not self._may_be_diffuse:
+            raise ValueError(
+                "Under a diffuse start, transition_matrices and observation_matrices cannot be learned while the "
+                "other varies. Name it in fixed, or use initial=None."
+            )
         patterns, short = first_state.first_values(batch, self.system.n_states)
         weights = np.ones(len(batch)) if batch.weights is None else batch.weights
         used = replace(batch, weights=weights * ~short) if short.any() else batch

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from thmm_ext.inference import autograd
@@ -60,8 +59,3 @@ def unlabelled(batch: Batch) -> Batch:
     if batch.priors is not None:
         raise ValueError("priors weigh discrete states, and a LinearDynamicModel has none. Leave them out.")
     return batch
-
-
-def centre_of(inputs: Float64Array) -> Float64Array:
-    """The mean of each column, exact for a constant one."""
-    return inputs[0] + np.mean(inputs - inputs[0], axis=0)

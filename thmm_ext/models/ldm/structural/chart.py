@@ -31,7 +31,7 @@ class StructuralChart:
         self.centre = np.concatenate([roots, odds, coefficients])
 
         usual = np.maximum(variances, spectrum.floors)
-        own, of_inputs = spectrum.information(np.concatenate([np.log(usual), odds]))
+        own, of_inputs = spectrum.information(guess := np.concatenate([np.log(usual), odds]))
         copies = max(statistics["frames"] / spectrum.frames, 1e-3)
         self.precisions = copies * own.diagonal()[: self.k] / usual**2 + 1e-300  # of the variances
         by_roots = np.concatenate([2 * roots / usual, np.ones(len(lags))])
@@ -40,7 +40,11 @@ class StructuralChart:
         ridge = np.concatenate([2 * slopes + 0.3 * np.sqrt(self.precisions), np.full(len(lags), 0.5)])
         information = copies * own * by_roots * by_roots[:, None] + np.diag(ridge)
         if len(coefficients):
-            information = block_diag(information, copies * of_inputs)
+            # The spectrum is of a sample, in which an input may never change. This bound is of all the data.
+            least = origin.input_energy / spectrum.parts(guess[None])[0].max()
+            information = block_diag(
+                information, (copies * of_inputs + least / 4) * origin.visible * origin.visible[:, None]
+            )
         self.free = origin.free
         self.basis = whitener(information * self.free * self.free[:, None]) * self.free[:, None]
         self.start = np.zeros(self.basis.shape[1])

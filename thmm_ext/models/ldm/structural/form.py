@@ -34,6 +34,25 @@ class Form:
         H[0, [state for name, state in self.first_states.items() if name != "slope"]] = 1
         return F, H
 
+    @cached_property
+    def filters(self) -> dict[str, Float64Array]:
+        """By component, the moving average of its noise that is left in the `differenced` series."""
+        step, season = np.array([1.0, -1]), np.ones(self.period)
+        trend = np.convolve(step, step) if self.degree == 2 else step
+        level, whole = np.convolve(step, season) if self.degree == 2 else season, np.convolve(trend, season)
+        return {
+            "irregular": whole,
+            "level": level,
+            "slope": season,
+            "seasonal": trend,
+            "autoregressive": whole,
+        }
+
+    def differenced(self, table: Float64Array, positions: np.ndarray) -> Float64Array:
+        """Packed frames, after the differences that remove a fixed trend and season. Each sequence loses `n_flat`."""
+        rows, whole = np.flatnonzero(positions >= self.n_flat), self.filters["irregular"]
+        return np.sum([whole[lag] * table[rows - lag] for lag in np.flatnonzero(whole)], axis=0)
+
     def system(self, variances: Float64Array, lags: Any, effect: Effect | None) -> System:
         (F, H), n, k = self._matrices, self.n_states, self.n_flat
         Q, P, zeros = np.zeros((n, n)), np.zeros((n, n)), np.zeros(n)

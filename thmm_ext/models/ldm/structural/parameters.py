@@ -10,11 +10,12 @@ import torch
 
 from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.kalman import gradient
+from thmm_ext.inference.kalman.changes import product
 from thmm_ext.inference.kalman.stationary import Stationary
 from thmm_ext.inference.kalman.system import Effect, System, identity
 from thmm_ext.inference.statistics import Statistics
 from thmm_ext.models.ldm import update
-from thmm_ext.models.ldm.record import StateSpaceParameters, centre_of
+from thmm_ext.models.ldm.record import StateSpaceParameters
 from thmm_ext.models.ldm.structural.chart import StructuralChart
 from thmm_ext.models.ldm.structural.form import Form, from_partials, to_partials
 from thmm_ext.models.ldm.structural.spectrum import FLOORS, Spectrum
@@ -43,6 +44,10 @@ class StructuralParameters(StateSpaceParameters):
 
     STEPS_BEFORE_CHART = 1
     spectrum: Any = None  # of the data being fitted
+    input_energy: Any = None  # the second moments of that data's differenced inputs
+    visible: Any = (
+        True  # which inputs the trend and the season cannot take up. The rest do not affect the likelihood
+    )
     rivals: Any = ()  # other starts, as `Spectrum.maxima` gives them
 
     @classmethod
@@ -103,7 +108,9 @@ class StructuralParameters(StateSpaceParameters):
                 raise ValueError(
                     f"{self.slots[i].name} is {variances[i]}, but must be finite and at least 0."
                 )
-            effect = choice and Effect(coefficients[None], choice, np.zeros(len(coefficients)))
+            effect = choice and Effect(
+                (coefficients * self.visible)[None], choice, np.zeros(len(coefficients))
+            )
             self._derived["system"] = self.form.system(variances, lags, effect)
         return self._derived["system"]
 
@@ -111,8 +118,7 @@ class StructuralParameters(StateSpaceParameters):
 
     def _spectrum(self, sample: Batch) -> Spectrum:
         sample, choice = self.checked(sample), self.root.settings["inputs"]
-        inputs = sample.chosen(choice) if choice else sample.frames[:, :0]
-        return Spectrum(self.form, sample, inputs - centre_of(inputs))
+        return Spectrum(self.form, sample, sample.chosen(choice) if choice else sample.frames[:, :0])
 
     def start(self, sample: Batch, rng: np.random.Generator) -> Self:
         spectrum, lags, coefficients = (
@@ -144,7 +150,21 @@ class StructuralParameters(StateSpaceParameters):
         if new.spectrum is None:
             new = new.replace(spectrum=source.on_sample(new._spectrum, frames))
         variances, *rest = new.numbers
-        return new.with_numbers(np.maximum(variances, new.spectrum.floors), *rest)
+        return new.with_numbers(np.maximum(variances, new.spectrum.floors), *rest).relaxed(source)
+
+    def relaxed(self, source: Source) -> Self:
+        """With `visible` and `input_energy` of this data."""
+        if not self.root.settings["inputs"] or self.input_energy is not None:
+            return self
+        energy, squares = np.sum(list(source.map(self._input_moments)), axis=0)
+        return self.replace(input_energy=energy, visible=energy.diagonal() > 1e-24 * squares.diagonal())
+
+    def _input_moments(self, batch: Batch) -> list[Float64Array]:
+        inputs = (batch := self.checked(batch)).chosen(self.root.settings["inputs"])
+        inputs *= np.sqrt(batch.frame_weights())[:, None]
+        return [
+            product(table.T, table) for table in (self.form.differenced(inputs, batch.positions()), inputs)
+        ]
 
     def explorer(self, given: Self, sample: Batch, rng: np.random.Generator) -> "StructuralExplorer":
         return StructuralExplorer(self, given, sample, rng)
@@ -174,7 +194,7 @@ class StructuralParameters(StateSpaceParameters):
             parts[0][-1] += by_Q[0, 0]
             parts[1] = shocks[n + 1 + k, k:n] * np.sqrt(inverses[-1]) + 2 * by_Q[0] @ F @ P
         if len(coefficients):
-            parts.append(gradient.by_coefficients(system, statistics, "observation")[0])
+            parts.append(gradient.by_coefficients(system, statistics, "observation")[0] * self.visible)
         return np.concatenate(parts)
 
     def gradient(self, statistics: Statistics) -> dict[int, Float64Array]:
@@ -254,6 +274,10 @@ class StructuralParameters(StateSpaceParameters):
         variances, *rest = self.numbers
         small = self.free[: len(variances)] & (variances < NEARLY_ZERO * self.spectrum.units)
         if not (small.any() and Effort.of(self.root.settings, True).thorough):
+            return self
+        logs = np.log(np.maximum(variances, self.spectrum.floors))
+        information = self.spectrum.information(np.append(logs, np.arctanh(to_partials(rest[0]))))[0]
+        if not (small := small & (information.diagonal()[: len(logs)] < 0.01)).any():
             return self
         order = np.flatnonzero(small)[np.argsort((variances / self.spectrum.units)[small])]
         best, least = self, sum(source.map(self.weighted_score)) - INVISIBLE

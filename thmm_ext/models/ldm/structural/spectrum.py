@@ -26,28 +26,16 @@ FLOORS = (
 class Spectrum:
     def __init__(self, form: Form, sample: Batch, inputs: Float64Array) -> None:
         self.order, self.frames, channels = form.order, len(sample.frames), start.describe(sample)
-        trend, season = np.array([1.0, -1]), np.ones(form.period)
-        twice = np.convolve(trend, trend) if form.degree == 2 else trend
-        whole = np.convolve(twice, season)
-        level = np.convolve(trend, season) if form.degree == 2 else season
-        filters = {
-            "irregular": whole,
-            "level": level,
-            "slope": season,
-            "seasonal": twice,
-            "autoregressive": whole,
-        }
-
+        filters, whole = form.filters, form.filters["irregular"]
         table = np.hstack([channels.frames, inputs - inputs[0]])
-        rows = np.flatnonzero(sample.positions() >= len(whole) - 1)
-        self.scale = max(len(rows) / MOST_FRAMES, 1)  # the sample's size over what is used of it
-        if len(rows):
-            rows = rows[:MOST_FRAMES]
-            table = np.sum([whole[lag] * table[rows - lag] for lag in np.flatnonzero(whole)], axis=0)
+        table = steps if len(steps := form.differenced(table, sample.positions())) else table
+        self.scale = max(len(table) / MOST_FRAMES, 1)  # the sample's size over what is used of it
         size, table = len(table[:MOST_FRAMES]), table[:MOST_FRAMES]
+        # An input that the trend or the season can take up leaves only rounding.
+        table[:, 1:] *= np.abs(table[:, 1:]).max(axis=0) > 1e-12 * np.abs(inputs).max(axis=0)
+        self.waves = np.fft.rfft(table, axis=0) / np.sqrt(size)
         # Nearer to a unit root the approximation fails, and the exact fit would be slow to come back.
         self.widest = np.log(max(size / 3, 4)) / 2
-        self.waves = np.fft.rfft(table, axis=0) / np.sqrt(size)
         angles = 2 * np.pi * np.arange(len(self.waves)) / size
         self.weights = np.where(2 * np.arange(len(angles)) % size == 0, 0.5, 1.0)
         self.turns = np.exp(-1j * np.arange(1, form.order + 1)[:, None] * angles)
