@@ -206,6 +206,12 @@ def test_collinear_inputs_are_not_identified():
     }
 
 
+def test_a_model_with_a_long_time_axis_is_summarized():
+    H, x = np.random.default_rng(0).standard_normal((2, 12_000))
+    model = te.LinearDynamicModel(1, 1, H[:, None, None], 0.1, 1, 0, 0, 0, 1)
+    assert model.summarize(x).item() == approx(model.score(x))
+
+
 def test_drifting_coefficients_are_fitted_as_by_statsmodels(tmp_path):
     from scipy.optimize import minimize
 

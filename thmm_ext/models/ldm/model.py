@@ -288,7 +288,8 @@ class LinearDynamicModel(StateSpaceModel):
         finally:
             self.__dict__["_summaries"] = model._summaries
         if model.variance_floors is None and batch.weighted_frames > 0:
-            model._write(reader := model._read(), reader.parameters.floored(InMemory(batch)))
+            parameters = (reader := model._read()).parameters
+            model._write(reader, parameters.floored(InMemory(parameters.checked(batch))))
         if varying:
             model._summaries["typical"] = Statistics(
                 {name: getattr(model, name).numpy(force=True) for name in varying}
