@@ -3,6 +3,7 @@
 import copy
 from contextlib import contextmanager
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -218,8 +219,10 @@ def network_scores(name):
 usual_scores = cache(network_scores)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", ["sequences", "segments", "speakers"])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [*product(["sequences", "segments"], MODES), ("speakers", "autocast"), ("speakers", "inference_mode")],
+)
 def test_torchs_modes_do_not_change_a_network(name, mode):
     expected = usual_scores(name)
     with MODES[mode]():

@@ -54,12 +54,15 @@ class OverriddenChains(Adapter):
             for number in set(self.trained.values()):
                 del update.modules[number]._within
 
-    def draw(self, column: int, n: int, past: FloatArray | None, rng: np.random.Generator) -> FloatArray:
+    def draw_with(
+        self, column: int, n: int, past: FloatArray | None, inputs: Frames | None, rng: np.random.Generator
+    ) -> FloatArray:
         assert past is not None
         lost, drawn = np.isnan(past[:, : self.order]).any(axis=(1, 2)), np.empty((n, past.shape[2]))
-        for draw, own, rows in ((self.leaves[column]._group().draw, 0, lost), (super().draw, column, ~lost)):
+        inherited = self.leaves[column]._group().draw_with
+        for draw, own, rows in ((inherited, 0, lost), (super().draw_with, column, ~lost)):
             if rows.any():
-                drawn[rows] = draw(own, int(rows.sum()), past[rows], rng)
+                drawn[rows] = draw(own, int(rows.sum()), past[rows], None, rng)
         return drawn
 
     def tracked(self, tensors: list[torch.Tensor], window: Window) -> torch.Tensor:
