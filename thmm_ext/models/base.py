@@ -317,7 +317,7 @@ class SequenceModel(Distribution):
         A function that takes parameters by name, and gives a scalar with their gradients. Those that are left out
         keep the model's present values. Probabilities are not logs. A name such as `means` or `covs` takes those of
         all the distributions, stacked along the first axis, and axes of length 1 may be left out. Values that
-        overflow, a singular covariance and impossible data give -inf.
+        overflow, an emission's singular covariance and impossible data give -inf.
 
         Examples
         --------

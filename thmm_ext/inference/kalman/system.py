@@ -185,10 +185,10 @@ class System:
         self.kernel = kernel("kalman", np.float64, max(2 * n_states, n_features))
         self.process, self.noise = (factor(name, getattr(parameters, name)) for name in COVARIANCES[:2])
         self.n_flat = k = self.diffuse * n_states if n_flat is None else n_flat
-        self.start = UNSEEN * identity(n_states)
-        if k < n_states:
+        self.start = UNSEEN * identity(n_states) if k else factor(NAMES[-1], parameters[-1])
+        if 0 < k < n_states:
             self.start[k:, k:] = factor(NAMES[-1], parameters[-1][k:, k:])
-        self.singular = not self.noise.diagonal().all()
+        self.singular = 0 in self.noise.diagonal().tolist()
 
         self.origin = parameters.initial_state_mean
         origin = self.origin.astype(np.longdouble)

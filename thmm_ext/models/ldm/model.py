@@ -217,8 +217,10 @@ class LinearDynamicModel(StateSpaceModel):
 
         Unless `X` is a source, it is differentiable by `X` and by the parameters that do not vary.
         """
+        if varying is None:
+            return SequenceModel.log_probability(self, X, priors, inputs=inputs)
         model, batch = self._under(X, varying)
-        if model is not self and torch.is_grad_enabled() and requires_grad(X) and not requires_grad(inputs):
+        if torch.is_grad_enabled() and requires_grad(X) and not requires_grad(inputs):
             parameters, batch = model._checked(batch, priors, inputs, reader := model._current())
             return parameters.tracked(reader.tensors(), X, batch)
         return SequenceModel.log_probability(model, batch, priors, inputs=inputs)

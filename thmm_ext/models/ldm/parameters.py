@@ -40,7 +40,6 @@ FEW = 4  # sequences beyond the number of states, up to which they do not tell t
 
 
 class LinearParameters(StateSpaceParameters):
-    timed: tuple[int, ...] = ()  # the slots that have a time axis
     strict: Any = None  # if `relaxed` made this record, the slots that it had before
     unanchored = False  # whether the first state then counts as diffuse
 
@@ -66,10 +65,6 @@ class LinearParameters(StateSpaceParameters):
         record = reader.finish(cls, Node(cls, scope, slots, settings), model.d, reader.get(model, "columns"))
         record.timed = timed
         return record
-
-    @property
-    def time_axes(self) -> dict[str, Float64Array]:
-        return {NAMES[i]: self.values[i] for i in self.timed} if self.timed else {}
 
     @property
     def constants(self) -> list[Any]:
@@ -106,7 +101,8 @@ class LinearParameters(StateSpaceParameters):
         }
 
     def checked(self, batch: Batch) -> Batch:
-        return with_time_axes(super().checked(batch), self.time_axes)
+        batch = super().checked(batch)
+        return with_time_axes(batch, self.time_axes) if self.timed else batch
 
     @property
     def initial(self) -> str | None:
@@ -149,7 +145,9 @@ class LinearParameters(StateSpaceParameters):
     def _with(self, matrices: Matrices, coefficients: dict[str, Float64Array] | None = None) -> Self:
         """The record with these values for the parameters that are not fixed, if they are valid."""
         values = {i: value for i, value in enumerate(matrices) if self.slots[i].inertia < 1}
-        new = self.replace(values | {ALL.index(name): value for name, value in (coefficients or {}).items()})
+        if coefficients:
+            values |= {ALL.index(name): value for name, value in coefficients.items()}
+        new = self.replace(values)
         try:
             if (
                 new.system.singular

@@ -14,6 +14,8 @@ from thmm_ext.training.em import Trainable
 
 
 class StateSpaceParameters(Trainable):
+    timed: tuple[int, ...] = ()  # the slots that have a time axis
+
     @property
     def system(self) -> System:
         raise NotImplementedError
@@ -21,7 +23,7 @@ class StateSpaceParameters(Trainable):
     @property
     def time_axes(self) -> dict[str, Float64Array]:
         """The parameters that the model holds for each frame."""
-        return {}
+        return {self.slots[i].name: self.values[i] for i in self.timed}
 
     def score(self, batch: Batch) -> Float64Array:
         return passes.score(self.system, unlabelled(batch))

@@ -129,8 +129,8 @@ class StateSpaceModel(SequenceModel):
     def _checked(
         self, X: Any, priors: Any = None, inputs: Any = None, reader: Reader | None = None
     ) -> tuple[Any, Batch]:
-        parameters, batch = super()._checked(X, priors, inputs, reader)
-        return parameters, with_time_axes(batch, parameters.time_axes)
+        parameters, batch = SequenceModel._checked(self, X, priors, inputs, reader)
+        return parameters, with_time_axes(batch, parameters.time_axes) if parameters.timed else batch
 
 
 def _estimate(parameters: Any, batch: Batch, smooth: bool, with_covariances: bool) -> Moments:
