@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from thmm_ext.models.gmm import TemporalGMM as TemporalGMM
     from thmm_ext.models.hmm.model import TemporalHMM as TemporalHMM
     from thmm_ext.models.ldm.model import LinearDynamicModel as LinearDynamicModel
+    from thmm_ext.models.ldm.structural.model import StructuralModel as StructuralModel
     from thmm_ext.models.quantizer import Quantizer as Quantizer
     from thmm_ext.models.selection import choose_size as choose_size
 
@@ -54,6 +55,7 @@ _HOMES = {
     "Regression": "emissions.families.regression.emission",
     "SegmentClassifier": "classify.segment.classifier",
     "SequenceClassifier": "classify.sequence.classifier",
+    "StructuralModel": "models.ldm.structural.model",
     "TemporalCategorical": "emissions.families.symbols.chain",
     "TemporalGMM": "models.gmm",
     "TemporalHMM": "models.hmm.model",

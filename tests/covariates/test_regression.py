@@ -14,7 +14,7 @@ from scipy import special, stats
 
 import thmm_ext as te
 from thmm_ext.testing import check_emission
-from thmm_ext.training.em import Trainable
+from thmm_ext.training.trainable import Trainable
 
 FAMILIES = ["normal", "poisson", "bernoulli", "categorical", "gamma"]
 EDGES, STARTS = np.array([[0.9, 0.1], [0.2, 0.8]]), np.array([0.4, 0.6])

@@ -36,8 +36,8 @@ from thmm_ext.training import fitting
 from thmm_ext.training.adaptation import RELEVANCE, MaximumAPosteriori, held_parameters
 from thmm_ext.training.convergence import History
 from thmm_ext.training.effort import AUTO
-from thmm_ext.training.em import Trainable
 from thmm_ext.training.sources import InMemory, Source, as_source, sequences_or_source
+from thmm_ext.training.trainable import Trainable
 
 
 def _or_auto(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:

@@ -10,8 +10,8 @@ from thmm_ext.inference.batch import CPU, Float64Array
 from thmm_ext.models.summary.entries import indexed
 from thmm_ext.parameters.domains import POSITIVE, SPHERICAL, UNIT, Simplex
 from thmm_ext.parameters.probabilities import TOLERANCE, check_sums
-from thmm_ext.training.em import Trainable
 from thmm_ext.training.sources import Source, in_float64
+from thmm_ext.training.trainable import Trainable
 
 
 class _Argument(NamedTuple):

@@ -11,9 +11,10 @@ from thmm_ext.inference.batch import FLOAT64, Batch
 from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.training.convergence import History, Stopping
 from thmm_ext.training.effort import AUTO, PRECISE, Effort
-from thmm_ext.training.em import Fit, Trainable, run_em
+from thmm_ext.training.em import Fit, run_em
 from thmm_ext.training.search import explorer_of
 from thmm_ext.training.sources import InMemory, Source, count_frames, unweighted
+from thmm_ext.training.trainable import Trainable
 
 SEARCH_FRAMES = 10_000  # in the sample that a search runs on
 MOST_TO_SEARCH = (

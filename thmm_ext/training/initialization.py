@@ -15,7 +15,7 @@ from thmm_ext.inference.batch import FLOAT64, Batch, FloatArray, IndexArray
 from thmm_ext.parameters.record import Node
 from thmm_ext.parameters.update import Update
 from thmm_ext.training.clustering import cluster, points_of, tamed, traits_of, transitions, windows_of
-from thmm_ext.training.em import Record
+from thmm_ext.training.trainable import Record
 
 CHUNK = 4096
 

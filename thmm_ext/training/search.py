@@ -10,8 +10,9 @@ from thmm_ext.inference.batch import Batch, Float64Array, IndexArray
 from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.training.convergence import Stopping
 from thmm_ext.training.effort import STEP_WORK, frame_work
-from thmm_ext.training.em import Record, run_em
+from thmm_ext.training.em import run_em
 from thmm_ext.training.sources import InMemory
+from thmm_ext.training.trainable import Record
 
 HEATS = 11, 11, 15  # iterations, after each of which the slower half drops out
 RACE_WORK = 6e7  # the most for one race

@@ -30,9 +30,10 @@ from thmm_ext.parameters.reader import Reader
 from thmm_ext.parameters.record import Node, Scope
 from thmm_ext.training.clustering import flat_start, transitions
 from thmm_ext.training.convergence import Stopping
-from thmm_ext.training.em import run_em, weighted_sum
+from thmm_ext.training.em import run_em
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import InMemory
+from thmm_ext.training.trainable import weighted_sum
 
 ALIGNING_ITERATIONS = 5
 

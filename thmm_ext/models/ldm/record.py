@@ -10,7 +10,7 @@ from thmm_ext.inference.batch import Batch, Float64Array
 from thmm_ext.inference.kalman import passes
 from thmm_ext.inference.kalman.system import System
 from thmm_ext.inference.statistics import Statistics
-from thmm_ext.training.em import Trainable
+from thmm_ext.training.trainable import Trainable
 
 
 class StateSpaceParameters(Trainable):

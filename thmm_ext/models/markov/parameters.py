@@ -30,10 +30,10 @@ from thmm_ext.parameters import attributes
 from thmm_ext.parameters.probabilities import log
 from thmm_ext.parameters.record import Node
 from thmm_ext.parameters.update import Rule, Update
-from thmm_ext.training.em import Trainable
 from thmm_ext.training.fuzzy import FUZZY_RULES
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import SAMPLE_FRAMES, InMemory, Source, largest_values
+from thmm_ext.training.trainable import Trainable
 
 ROUNDING_FRAMES = 2000  # enough to see a grid
 VARIANTS = {"states", "labelled", "components", "mixture"}

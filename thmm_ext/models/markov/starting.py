@@ -12,9 +12,10 @@ from thmm_ext.models.markov.parameters import MarkovParameters
 from thmm_ext.training.clustering import cluster, slopes_of, windows_of
 from thmm_ext.training.convergence import Stopping
 from thmm_ext.training.effort import AUTO, Effort
-from thmm_ext.training.em import Record, run_em
+from thmm_ext.training.em import run_em
 from thmm_ext.training.initialization import Starter
 from thmm_ext.training.sources import InMemory
+from thmm_ext.training.trainable import Record
 
 SURELY_SEARCHED = 3000  # values times states
 TRIAL_FRAMES, TRIAL = 10_000, Stopping(6)

@@ -13,8 +13,8 @@ from thmm_ext.parameters.domains import REAL, Covariance, Masked
 from thmm_ext.parameters.modules import copied
 from thmm_ext.parameters.record import Slot
 from thmm_ext.training.convergence import History
-from thmm_ext.training.em import Trainable
 from thmm_ext.training.sources import Source, in_float64
+from thmm_ext.training.trainable import Trainable
 
 MOST_PARAMETERS, MOST_OWN = 1000, 50
 JITTER = 1e-12  # of a singular covariance's variances, which gives it coordinates

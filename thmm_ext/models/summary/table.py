@@ -25,8 +25,8 @@ from thmm_ext.models.summary.information import STEP, WIDEST, Uncertainty, uncer
 from thmm_ext.models.summary.surface import Surface
 from thmm_ext.parameters.domains import Covariance, Simplex
 from thmm_ext.training.convergence import History
-from thmm_ext.training.em import Trainable
 from thmm_ext.training.sources import Source
+from thmm_ext.training.trainable import Trainable
 
 FROZEN, FIXED, BOUNDARY = "frozen", "fixed by the model", "on a boundary"
 NOT_IDENTIFIED, NO_MAXIMUM = "not identified", "not at a maximum"
