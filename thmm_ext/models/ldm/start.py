@@ -85,7 +85,10 @@ def regressions(
     deviations = np.sqrt(channels.variance)
 
     if (H := given.get("observation_matrices")) is not None:
-        states = product(frames / deviations, np.linalg.pinv(H / deviations[:, None]).T)
+        loadings, units = H / deviations[:, None], np.ones(n_states)
+        if "observation_matrices" in (sample.varying or ()):  # regressors, each in units of its own
+            units = np.where(loadings.any(axis=0), np.linalg.norm(loadings, axis=0), 1)
+        states = product(frames / deviations, np.linalg.pinv(loadings / units).T / units)
     else:
         guides = frames / deviations if followed is None else (frames / deviations)[:, followed]
         states = _components(guides, weights, sample, n_states, rng, ahead=followed is None)
