@@ -314,3 +314,19 @@ def test_a_value_with_no_variance_at_all_is_an_error():
     assert model.score([0.0]) == approx(-np.log(2 * np.pi) / 2)
     with pytest.raises(ValueError, match="sequence 0 has no variance"):
         model.score([0.0, 0.0])
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+def test_a_fit_of_drifting_coefficients_ignores_the_units_of_a_regressor(unit):
+    rng = np.random.default_rng(2)
+    H = np.column_stack([np.ones(80), rng.standard_normal(80)])
+    x = (H * rng.normal(0, 0.3, (80, 2)).cumsum(0)).sum(1) + rng.standard_normal(80)
+    known = {"transition_matrices": np.eye(2), "transition_offsets": [0, 0], "observation_offsets": 0}
+    model = te.LinearDynamicModel(
+        2, **known, fixed=list(known), covariance_type="diag", initial="diffuse", random_state=0
+    )
+    plain, scaled = (
+        clone(model).fit(x, varying={"observation_matrices": each}).transition_covariance.diagonal().numpy()
+        for each in (H, H * [1, unit])
+    )
+    assert_allclose(scaled * [1, unit**2], plain, rtol=0.01)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from pytest import approx
 from scipy.signal import lfilter
 from sklearn.base import clone
-from statsmodels.datasets import nile
+from statsmodels.datasets import macrodata, nile
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import thmm_ext as te
@@ -167,3 +167,11 @@ def test_regular_or_short_series_give_a_finite_fit(x):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         structural(**arguments)
+
+
+def test_an_input_that_trends_is_fitted_beside_an_autoregression():
+    table = macrodata.load_pandas().data
+    x, u = table.unemp.to_numpy(), table[["infl", "pop"]].to_numpy()
+    model = structural("level", order=2, inputs=True, random_state=0).fit(x, inputs=u)
+    peer, ours = peer_of(model, x, u)
+    assert model.score(x, inputs=u) > peer.fit(ours, method="powell", disp=False).llf - 0.01

@@ -86,9 +86,20 @@ class Spectrum:
         spectra = slopes[:, :k].sum(axis=1)
         return spectra, slopes / spectra[:, None]
 
+    def leakage(self, guess: Float64Array) -> Float64Array | float:
+        """What `parts` leaves out of an autoregression's expected periodogram. Without it, the zeros that
+        differencing makes would seem to pin the small variances, and the coefficient of an input that trends."""
+        if not self.order:
+            return 0.0
+        k = len(self.shapes)
+        variance = np.exp(guess[k - 1]) * np.prod(np.cosh(guess[k:]) ** 2)
+        return variance * np.maximum(self.shapes[0] - self.shapes[-1], 0)
+
     def information(self, guess: Float64Array) -> tuple[Float64Array, Float64Array]:
         """Fisher's, about the guess and about the inputs' coefficients."""
-        (spectrum,), (slopes,) = self.parts(guess[None])
+        (bare,), (slopes,) = self.parts(guess[None])
+        spectrum = bare + self.leakage(guess)
+        slopes *= bare / spectrum
         inputs, weights = self.waves[:, 1:], self.scale * self.weights
         return slopes * weights @ slopes.T, 2 * (inputs.conj().T * (weights / spectrum) @ inputs).real
 
@@ -119,7 +130,7 @@ class Spectrum:
             best = np.argsort(-scores, kind="stable")[:KEPT]
             guesses, scores = guesses[best], scores[best]
             if coefficients is None and len(own):
-                own = self.regressed(1 / self.parts(guesses[:1])[0][0])
+                own = self.regressed(1 / (self.parts(guesses[:1])[0][0] + self.leakage(guesses[0])))
         distinct = (np.diff(scores, prepend=np.inf) < -0.03) & (scores > scores[0] - CLOSE)
         found = list(guesses[distinct][:MOST_MAXIMA])
         if self.order and free[k]:
