@@ -330,3 +330,20 @@ def test_a_fit_of_drifting_coefficients_ignores_the_units_of_a_regressor(unit):
         for each in (H, H * [1, unit])
     )
     assert_allclose(scaled * [1, unit**2], plain, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", ["observation_covariance", "transition_covariance"])
+def test_huge_variances_at_some_frames_do_not_stall_a_fit(name):
+    steps, noise = np.random.default_rng(0).standard_normal((2, 80))
+    x, frames = steps.cumsum() + noise, np.arange(80)
+    marked = frames % 3 > 0 if name == "observation_covariance" else frames == 40
+    known = {"transition_matrices": 1, "observation_matrices": 1, "transition_offsets": 0}
+    known["observation_offsets"] = 0
+    model = te.LinearDynamicModel(1, **known, fixed=list(known), initial="diffuse", random_state=0)
+    huge = clone(model).fit(x, varying={name: np.where(marked, 1e15, 1)})
+    if name == "observation_covariance":  # which is a gap
+        model.fit(np.where(marked, np.nan, x), varying={name: np.ones(80)})
+        assert huge.transition_covariance.item() == approx(model.transition_covariance.item(), rel=0.01)
+    else:  # which is a fresh start
+        model.fit([x[:40, None], x[40:, None]], varying={name: [np.ones(40)] * 2})
+        assert huge.observation_covariance.item() == approx(model.observation_covariance.item(), rel=0.01)

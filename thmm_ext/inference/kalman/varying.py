@@ -12,6 +12,8 @@ from thmm_ext.inference.inputs import with_inputs
 from thmm_ext.inference.kalman.system import AXES, COVARIANCES, MAY_VARY, shape_of, triangular_roots
 from thmm_ext.inference.validation import as_numbers
 
+OUTLYING = 100  # times the first percentile: a variance beyond it, as of a bad frame, sets no scale
+
 
 def with_varying(batch: Batch, varying: Any, n_states: int, n_features: int | None) -> Batch:
     """The batch with `varying`, which maps parameters' names to their values in the form of its sequences."""
@@ -49,6 +51,9 @@ def typical(name: str, values: Float64Array) -> Float64Array:
     """One value that sets the scale for those of all frames. Inference does not depend on it."""
     if not len(values):
         return np.eye(*values.shape[1:]) if values.ndim == 3 else np.zeros(values.shape[1])
+    if name in COVARIANCES and (sizes := values.trace(axis1=1, axis2=2)).max() > 0:
+        most = OUTLYING * np.quantile(sizes[sizes > 0], 0.01, method="lower")
+        values = values * (most / np.maximum(sizes, most))[:, None, None]
     mean = values.mean(axis=0)
     return np.copysign(np.sqrt((values**2).mean(axis=0)), mean) if name == "observation_matrices" else mean
 

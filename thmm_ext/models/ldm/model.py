@@ -390,9 +390,7 @@ class LinearDynamicModel(StateSpaceModel):
         batch, typicals = with_varying(X, varying, self.n_states, X.n_features or self.d), {}
         for name in varying:
             values = (batch.varying or {})[name]
-            if name in COVARIANCES:
-                values = np.einsum("tik,tjk->ij", values, values)[None] / len(values)
-            typicals[name] = typical(name, values)[None]
+            typicals[name] = typical(name, values @ values.mT if name in COVARIANCES else values)[None]
         return self._leaving(typicals), batch
 
     def _leaving(self, typicals: dict[str, np.ndarray]) -> Self:
