@@ -135,10 +135,11 @@ def autoregressive(n, order, values):
 
     def peer(seed):
         model = MarkovRegression(x[order:, 0], n, exog=lags, switching_variance=True)
-        try:
-            return model.fit(search_reps=20, maxiter=1000, cov_type="none", rng=seed)
-        except (RuntimeError, np.linalg.LinAlgError):
-            return None
+        for repeats in (20, 0):
+            try:
+                return model.fit(search_reps=repeats, maxiter=1000, cov_type="none", rng=seed)
+            except (RuntimeError, np.linalg.LinAlgError):  # one bad start ends its whole search
+                continue
 
     def peer_score(result):
         if result is None or not np.isfinite(result.params).all():

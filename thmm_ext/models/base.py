@@ -164,7 +164,15 @@ class SequenceModel(Distribution):
 
     def _require(self, reader: Reader) -> Any:
         if reader is not self.__dict__.get("_cache") and not reader.parameters.ready:
-            raise ValueError(f"This {self.name} has no parameters yet. Call fit, or give them all.")
+            record = reader.parameters
+            needed = [
+                (slot.path, value)
+                for slot, value in zip(record.slots, record.values, strict=True)
+                if not slot.optional
+            ]
+            lacking = [path for path, value in needed if value is None]
+            which = f" for {', '.join(lacking[:4])}" if 0 < len(lacking) < len(needed) else ""
+            raise ValueError(f"This {self.name} has no parameters yet{which}. Call fit, or give them all.")
         return reader.parameters
 
     def _checked(

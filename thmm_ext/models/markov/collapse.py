@@ -11,7 +11,7 @@ from thmm_ext.inference.hmm import recursions
 from thmm_ext.parameters.record import Node, Parameters
 
 NARROW = 2.0  # nats of entropy below the typical state's: a deviation of about a seventh
-FEW = 5  # frames, beyond one for each regressor
+FEW = 10  # frames, which is five each for a mean and a variance; and one more for each regressor
 REPEATED = 2.0  # fewer distinct values than this, in effect, are one repeated
 MARGIN = 5.0  # nats by which a collapsed fit must still lead, once it has lost what the collapse gave it
 LASTING = 5.0  # frames. A state that stays on one value so long is real, as a machine that is off is
@@ -61,7 +61,7 @@ def _collapses(
     # The typical state is the heaviest of those far wider than this one. A nearer one may have collapsed too.
     wider = np.where(peaks[:, None] > peaks[None] + NARROW, counts[None], 0.0)
     lead = peaks - np.take_along_axis(peaks, wider.argmax(axis=1), axis=0)
-    for state, member in np.argwhere((wider.max(axis=1) > FEW) & (counts > 0.5)):
+    for state, member in np.argwhere((wider.max(axis=1) > FEW / 2) & (counts > 0.5)):
         own, count = posteriors[:, state, member], counts[state, member]
         lasting, rows = count > LASTING * (count - own[1:] @ own[:-1]), np.flatnonzero(own > 1e-3)
         if not len(rows) or (lasting and count > REGIME * len(own)):
@@ -118,7 +118,7 @@ def raised_floors(record: Any, sample: Batch) -> Float64Array | None:
         [collapse.state for collapse in collapses if not collapse.lasting],
         posteriors.sum(axis=(0, 2)),
     )
-    sound = np.setdiff1d(np.flatnonzero(counts > FEW), [collapse.state for collapse in collapses])
+    sound = np.setdiff1d(np.flatnonzero(counts > FEW / 2), [collapse.state for collapse in collapses])
     if not scattered or not len(sound):
         return None
     forms = emissions.given(Frames.of(sample, len(sample.frames) - 1)).linear_forms(record.order)

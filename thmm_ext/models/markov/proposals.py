@@ -10,12 +10,12 @@ from thmm_ext.inference.batch import Batch, Float64Array, FloatArray, IndexArray
 from thmm_ext.training.clustering import points_of
 
 KINDS = (
-    0.45,
-    0.2,
-    0.15,
+    0.4,
+    0.3,
     0.1,
     0.1,
-)  # how often a trait is the level, its size, the step's size, the step, or noise
+    0.1,
+)  # how often a trait is the level, a spread, the step's size, the step, or noise
 WIDTHS = 1, 1, 1, 3, 9, 27  # frames over which a trait is averaged
 SMALL = 0.3  # how often a split takes only a few frames
 STICKY = 0.4  # how often a guess starts from long stays
@@ -50,15 +50,16 @@ class Proposer:
         """(count, frames): each one number a frame, along which states may differ."""
         rng, values = self.rng, self.values
         directions = rng.standard_normal((count, values.shape[1]), np.float32)
-        directions *= rng.random(directions.shape) < rng.uniform(
-            0.2, 1.5, (count, 1)
-        )  # some see few features
+        shares = rng.uniform(0.2, 1.5, (count, 1))  # some traits see only a few of the features
+        directions *= rng.random(directions.shape) < shares
         directions[np.arange(count), rng.integers(values.shape[1], size=count)] += 0.1
         traits = directions @ values.T
         traits -= traits.mean(axis=1, keepdims=True)
         kinds = rng.choice(5, count, p=KINDS)
         steps = traits - np.roll(traits, 1, axis=1)
-        for kind, changed in enumerate([np.abs(traits), np.abs(steps), steps], 1):
+        # A spread is about the mean or about some frame, near which a narrow state may lie.
+        centres = traits[np.arange(count), rng.integers(self.length, size=count)] * (rng.random(count) < 0.6)
+        for kind, changed in enumerate([np.abs(traits - centres[:, None]), np.abs(steps), steps], 1):
             traits[kinds == kind] = changed[kinds == kind]
         timed = kinds == 4
         traits[timed] = rng.standard_normal((timed.sum(), self.length))
