@@ -18,7 +18,10 @@ import thmm_ext as te
 
 RUNS, THOROUGH = 10, 100  # of hmmlearn in one search, and of ours in the long one
 CONVERGED = {"n_iter": 1000, "tol": 1e-4, "implementation": "scaling"}
-FEWEST, NARROW = 5, 0.02  # a state is unsound if it rests on fewer distinct values, and is this much narrower
+FEWEST, NARROW = (
+    5,
+    0.02,
+)  # a state is unsound if it rests on fewer values for each coefficient, and is this much narrower
 
 
 def statsmodels_data(name):
@@ -43,10 +46,13 @@ def is_sound(model, x):
         return True
     weights = np.asarray(model.predict_proba([x])[0])
     variances = np.array([float(state.covs.prod()) for state in model.distributions])
+    lags = getattr(model.distributions[0], "order", 0)
     places = np.unique(x, axis=0, return_inverse=True)[1].ravel()
     for own, variance in zip(weights.T, variances, strict=True):
         shares = np.bincount(places, own) / max(own.sum(), 1e-300)
-        if variance < NARROW * variances[weights.sum(axis=0).argmax()] and shares @ shares > 1 / FEWEST:
+        if variance < NARROW * variances[weights.sum(axis=0).argmax()] and shares @ shares > 1 / (
+            FEWEST * (1 + lags)
+        ):
             return False
     return True
 

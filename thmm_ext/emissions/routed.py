@@ -1,6 +1,5 @@
 """Emissions that depend on earlier frames, with `initial` for the frames that lack a whole past."""
 
-import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,7 +29,6 @@ class Routed(Composite):
 
     DISTRIBUTIONS = (ConditionalEmission,)
     METHODS = ()
-    trains_initial = True
 
     @classmethod
     def read(cls, module: Any, reader: Reader, scope: Scope) -> Node:
@@ -87,19 +85,11 @@ class Routed(Composite):
     def accumulate(self, sums: Any, frames: Frames, weights: FloatArray) -> dict[str, Any]:
         sums = sums or {}
         for name, (rows, part) in self._split(frames).items():
-            if name == "later" or self.trains_initial:
-                self._add(sums, name, part, weights.take(rows, axis=0))
+            self._add(sums, name, part, weights.take(rows, axis=0))
         return sums
 
-    def racing(self, frames: Frames) -> Group:
-        """An `initial` that sees only a few frames cannot change who wins."""
-        twin = copy.copy(self)
-        twin.trains_initial = len(self._split(frames)["initial"][0]) > 0.05 * len(frames)
-        return twin
-
     def collect(self, statistics: Statistics, update: Update) -> None:
-        # `initial` starts from all of the emission's frames, not from the first few.
-        if update.starting or not self.trains_initial:
+        if update.starting:  # `initial` starts from all of the emission's frames, not from the first few
             return super().collect(Statistics({k: v for k, v in statistics.items() if k == "later"}), update)
         owned = np.eye(len(self.nodes)).repeat([node.size for node in self.nodes], axis=1)
         priors = [

@@ -35,6 +35,7 @@ class Population(Generic[Record]):
     STEP_WORK = 2 * STEP_WORK  # of one member, with its share of the cost of starting it
     FRAME_SHARE = 1.0  # of what a frame costs a record alone
     MOST_RACES = 3
+    COUNTS_PRIORS = True  # whether what `advance` gives includes the log prior
     MULTIPLE = 1  # of which the number of members must be one
 
     def __init__(self, explorer: "Explorer[Record]", records: Sequence[Record]) -> None:
@@ -132,6 +133,7 @@ def search(explorer: Explorer[Record], first: Record) -> list[Maximum[Record]]:
 class _Race(Generic[Record]):
     def __init__(self) -> None:
         self.found: list[Maximum[Record]] = []
+        self.marks: list[float] = []  # their scores as the population reckons them
         self.heats: list[Float64Array] = []  # the first race's promises, after each of its heats
         self.collapsed: list[float] = []  # each heat's share of members that collapsed
 
@@ -140,9 +142,14 @@ class _Race(Generic[Record]):
         return self.found[0].score if self.found else -np.inf
 
     @property
+    def mark(self) -> float:
+        """What a member must reach to match the best."""
+        return self.marks[0] if self.marks else -np.inf
+
+    @property
     def patience(self) -> int:
         """How many races in a row may find nothing better. The fewer starts made for the best, the more."""
-        share = max((abs(heat - self.best) < NEAR).sum() for heat in self.heats) / len(self.heats[0])
+        share = max((abs(heat - self.mark) < NEAR).sum() for heat in self.heats) / len(self.heats[0])
         return 0 if share >= AGREED else 1 if share >= COMMON else 4 if max(self.collapsed) > PRONE else 2
 
     def run(self, population: Population[Record]) -> None:
@@ -158,28 +165,33 @@ class _Race(Generic[Record]):
             # The leader of those that have settled is set aside, since all that are ahead of it may yet collapse.
             arrived += [Maximum(promised[i], population.record(i)) for i in distinct[settled[distinct]][:1]]
             climbing = distinct[~settled[distinct]]
-            if number == len(HEATS) or not (promised[climbing] + BEHIND > max(self.best, *promised)).any():
+            if number == len(HEATS) or not (promised[climbing] + BEHIND > max(self.mark, *promised)).any():
                 break
             multiple = population.MULTIPLE
             kept = max(min(len(population) // 2 // multiple, -(-len(distinct) // multiple)), 1) * multiple
             population = population.only(np.concatenate([distinct, repeats])[:kept])
         leader = max(arrived, key=lambda maximum: maximum.score, default=None)
-        if leader is not None and leader.score > self.best + SAME:
+        if leader is not None and leader.score > self.mark + SAME:
             self.finish(leader.record, population.explorer)
         for member in climbing[:FINALISTS]:
-            if promised[member] + HOPE > self.best:
+            if promised[member] + HOPE > self.mark:
                 self.finish(population.record(member), population.explorer)
 
     def finish(self, record: Record, explorer: Explorer[Record]) -> None:
         with suppress(ValueError):
-            record, history, _ = run_em(record, explorer.source, FINAL)
-            score = history.objective[-1] - record.handicap(explorer.sample)
+            record, history, statistics = run_em(record, explorer.source, FINAL)
+            score = history.objective[-1] - (handicap := record.handicap(explorer.sample))
             if all(abs(score - maximum.score) > SAME / 2 for maximum in self.found):
-                self.found = sorted([*self.found, Maximum(score, record)], key=lambda maximum: -maximum.score)
+                place = sum(maximum.score > score for maximum in self.found)
+                self.found.insert(place, Maximum(score, record))
+                self.marks.insert(
+                    place,
+                    score if explorer.population.COUNTS_PRIORS else statistics["log_likelihood"] - handicap,
+                )
 
     def _ranked(self, promised: Float64Array, settled: np.ndarray) -> tuple[IndexArray, IndexArray]:
         """The members by their promise, and apart from them those that settle where another has."""
-        order, scores = np.argsort(-promised, kind="stable"), [maximum.score for maximum in self.found]
+        order, scores = np.argsort(-promised, kind="stable"), list(self.marks)
         repeats = np.zeros(len(order), bool)
         for place in np.flatnonzero(settled[order]):
             score = promised[order[place]]

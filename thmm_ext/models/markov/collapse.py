@@ -11,7 +11,7 @@ from thmm_ext.inference.hmm import recursions
 from thmm_ext.parameters.record import Node, Parameters
 
 NARROW = 2.0  # nats of entropy below the typical state's: a deviation of about a seventh
-FEW = 10  # frames, which is five each for a mean and a variance; and one more for each regressor
+FEW = 10  # frames, which is five each for a mean and a variance. Each lag's coefficient needs five more
 REPEATED = 2.0  # fewer distinct values than this, in effect, are one repeated
 MARGIN = 5.0  # nats by which a collapsed fit must still lead, once it has lost what the collapse gave it
 LASTING = 5.0  # frames. A state that stays on one value so long is real, as a machine that is off is
@@ -66,7 +66,7 @@ def _collapses(
         lasting, rows = count > LASTING * (count - own[1:] @ own[:-1]), np.flatnonzero(own > 1e-3)
         if not len(rows) or (lasting and count > REGIME * len(own)):
             continue
-        few = count**2 < (FEW + record.order * values.shape[1]) * (own @ own)
+        few = count**2 < FEW * (1 + record.order * values.shape[1] / 2) * (own @ own)
         exact = (
             _distinct(logs[rows, state, member].round(6), own[rows]) < REPEATED
         )  # as an autoregression can be

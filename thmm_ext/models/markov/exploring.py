@@ -21,6 +21,7 @@ from thmm_ext.training.search import Explorer, Population
 OF_THE_DATA = ("n_symbols", "n_keys", "input_means")
 TRIAL = Stopping(4)
 STAY = 0.9  # of a guess that starts from long stays
+ERRATIC = 0.15  # how often a guess starts from random edges, as states that take turns need
 BLUR = 0.2  # the share of a frame's weight that goes to all states alike, for symbols
 
 
@@ -61,8 +62,23 @@ class ChainExplorer(Explorer[Any]):
 
     @cached_property
     def neutral(self) -> Any:
-        """A start in which every state has all of the frames."""
-        return self.given.from_labels(self.starter, np.full(len(self.sample.frames), -1))
+        """A start in which every state has all of the frames. An `initial` that sees few of them cannot change
+        who wins, so side by side it stays as it is, with no prior."""
+        record, sample = (
+            self.given.from_labels(self.starter, np.full(len(self.sample.frames), -1)),
+            self.sample,
+        )
+        restarts = len(sample) + np.isnan(sample.frames).any(axis=1).sum()
+        if self.population is Population or record.order * restarts > 0.05 * len(sample.frames):
+            return record
+        priors, held = _initial_slots(record.root)
+        return record.replace(dict.fromkeys(priors)).with_inertia(
+            lambda i, slot: 1.0 if i in held else slot.inertia
+        )
+
+    def adopted(self, record: Any) -> Any:
+        priors = {slot: self.first.values[slot] for slot in _initial_slots(record.root)[0]}
+        return record.replace(priors, slots=self.first.slots) if priors else record
 
     def _from_labels(self, labels: IndexArray) -> Any:
         return self.given.from_labels(self.starter, labels)
@@ -77,9 +93,8 @@ class ChainExplorer(Explorer[Any]):
         """The record with the priors that its own states' frames give, so that it no longer matters where it began."""
         own = self._from_labels(self._posteriors(record).argmax(axis=1))
         root = self.given.root
-        initials = [node.parts[1] for node in _outside_mixtures(root) if "prior_frames" in node.slots]
-        slots = [slot for initial in initials for node in initial.walk() for slot in node.slots.values()]
-        slots += [root.slots["starts"]] if initials and "starts" in root.slots else []
+        slots = _initial_slots(root)[1]
+        slots += [root.slots["starts"]] if slots and "starts" in root.slots else []
         return record.replace({slot: own.values[slot] for slot in [*slots, *prior_slots(self.given)]})
 
     def restarts(self, count: int) -> Population[Any]:
@@ -126,6 +141,8 @@ class ChainExplorer(Explorer[Any]):
         totals = moves.sum(axis=2, keepdims=True)
         moves = 0.9 * moves + 0.1 * totals / n
         moves[guesses.sticky] = (totals * (STAY * np.eye(n) + (1 - STAY) / n))[guesses.sticky]
+        erratic = self.rng.random(count) < ERRATIC
+        moves[erratic] = (totals * (self.rng.dirichlet(np.full(n, 0.5), (count, n)) + 0.02))[erratic]
         population = self.SIDE_BY_SIDE(self, self.neutral, count)
         held = [slot for slot in population.sizes if self.given.values[slot] is not None]
         population.maximize(self.frames, widened(weights, FLOAT64), np.ones((count, n)), moves, held)
@@ -134,6 +151,13 @@ class ChainExplorer(Explorer[Any]):
 
 def _outside_mixtures(root: Node) -> list[Node]:
     return [node for part in root.parts if not issubclass(part.kind, Mixtures) for node in part.walk()]
+
+
+def _initial_slots(root: Node) -> tuple[list[int], list[int]]:
+    """Those of the priors of conditional emissions' `initial`s, and those of their parameters."""
+    routed = [node for node in _outside_mixtures(root) if "prior_frames" in node.slots]
+    own = [slot for node in routed for part in node.parts[1].walk() for slot in part.slots.values()]
+    return [node.slots["prior_frames"] for node in routed], own
 
 
 def prior_slots(given: Any) -> list[int]:

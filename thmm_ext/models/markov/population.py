@@ -37,6 +37,7 @@ class SideBySide(Population[Any]):
     axis. The families and their M-steps then serve as they are. Column state * members + member is one's state."""
 
     explorer: Any
+    COUNTS_PRIORS = False
     STEP_WORK, FRAME_SHARE, MOST_RACES, MULTIPLE = 3e3, 0.3, 7, lanes.LANES
 
     def __init__(
