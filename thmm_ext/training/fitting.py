@@ -17,9 +17,7 @@ from thmm_ext.training.sources import InMemory, Source, count_frames, unweighted
 from thmm_ext.training.trainable import Trainable
 
 SEARCH_FRAMES = 10_000  # in the sample that a search runs on
-MOST_TO_SEARCH = (
-    150_000  # frames. A larger fit takes little longer than a search would, and is to stay that quick
-)
+MOST_TO_SEARCH = 150_000  # frames. A search would be much of a larger fit's time
 CLOSE = 3.0  # nats on a sample, within which another maximum may be the best on all the data
 ROUGHLY = 0.05  # nats left, at which such rivals are compared
 HEDGE = 0.006  # nats given up so that a start which was learned from a few sequences is not certain
@@ -78,27 +76,24 @@ class _Fitting:
         if self.given.ready:
             return self._run(self.first, stopping)
         if effort.n_init != AUTO:
-            others = (
-                self._on_sample(partial(_restarts, *proposing, effort.n_init - 1))
-                if effort.n_init > 1
-                else []
-            )
-            return (
-                self._best(self._run_alone(start) for start in [self.first, *others])
-                if others
-                else self._run_alone(self.first)
-            )
-        if not effort.unhurried or self.frames > MOST_TO_SEARCH:
+            return self._best_of(effort.n_init, rng)
+        searches = effort.unhurried and self.frames <= MOST_TO_SEARCH
+        if not searches or not (starts := self._on_sample(partial(_searched, *proposing, self.weight))):
             return self._run(self.first, stopping)
-        start, *rivals = self._on_sample(partial(_searched, *proposing, self.weight))
-        if start is None:
-            return self._run(self.first, stopping)
+        start, *rivals = starts
         if rivals:
             rough = stopping._replace(tol=None, gain=max(ROUGHLY, stopping.gain or 0.0), accelerated=True)
             start = self._best(self._run(rival, rough) for rival in [start, *rivals]).parameters
         if self.frames > SEARCH_FRAMES:
             start = self._on_sample(partial(_with_rare_states, *proposing, start), MOST_TO_SEARCH)
         return self._run(self._anchored(start) or start, stopping)
+
+    def _best_of(self, count: int, rng: np.random.Generator) -> Fit[Any]:
+        """So many starts, each run to the end."""
+        if count == 1:
+            return self._run_alone(self.first)
+        others = self._on_sample(partial(_restarts, self.first, self.given, rng, count - 1))
+        return self._best(map(self._run_alone, [self.first, *others]))
 
     def _run_alone(self, start: Trainable) -> Fit[Any]:
         """From a start that no search has anchored."""
@@ -145,15 +140,14 @@ def _on_unweighted(function: Callable[[Batch], Any], record: Trainable, sample: 
 def _searched(
     first: Trainable, given: Trainable, rng: np.random.Generator, weight: float, sample: Batch
 ) -> list[Any]:
-    """The starts that deserve a run on all the data, whose frames have this total weight; [None] with no search."""
+    """The starts that deserve a run on all the data, whose frames have this weight; none without a search."""
     explorer = explorer_of(first, given, sample, rng)
     if not (found := explorer.maxima(first)):
-        return [None]
+        return []
     if len(sample.frames) == weight:  # the sample is all of it
         return [explorer.adopted(found[0].record)]
-    return [explorer.adopted(record) for score, record in found[:2] if score > found[0].score - CLOSE] + [
-        first
-    ]
+    close = [record for score, record in found[:2] if score > found[0].score - CLOSE]
+    return [*map(explorer.adopted, close), first]
 
 
 def _with_rare_states(

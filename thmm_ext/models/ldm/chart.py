@@ -93,7 +93,7 @@ class Covariance:
         """M with more variance in the direction where that pays most, if it promises at least `gain`."""
         slope = self._slope(derivatives)
         values, vectors = eigh(np.diag(slope.diagonal()) if self.diagonal else slope)
-        if not (values[-1] > 0 and 4 * self.count * values[-1] ** 2 > gain):
+        if not 2 * np.sqrt(self.count) * values[-1] > np.sqrt(gain):
             return None
         square = np.diag(M**2) if self.diagonal else M @ M.T
         more = min(8 * values[-1], 2) * self.count * np.outer(vectors[:, -1], vectors[:, -1])

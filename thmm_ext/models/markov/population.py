@@ -165,6 +165,7 @@ class SideBySide(Population[Any]):
                 Statistics(starts=firsts[None], within=moves[None], ends=none, entry=none), update
             )
 
+    @np.errstate(all="ignore")  # as in `advance`: a member that has broken down merely ranks last
     def handicaps(self) -> Float64Array:
         if not self.one.root.has("narrows"):
             return np.zeros(self.count)

@@ -23,6 +23,8 @@ from thmm_ext.inference.batch import FLOAT64, Float64Array, FloatArray
 from thmm_ext.parameters.record import Parameters
 from thmm_ext.parameters.update import Rule
 
+BLOCK = 1 << 15  # numbers in one array: enough to outweigh a call's fixed cost, few enough for the cache
+
 
 class StudentTs(InTorch, DiagonalNormals):
     DISTRIBUTIONS = (StudentT,)
@@ -41,16 +43,23 @@ class StudentTs(InTorch, DiagonalNormals):
     def holds_in_float32(self, largest: float) -> bool:
         return False
 
+    def _blocks(self, n_frames: int) -> list[slice]:
+        """Runs of columns that are worked on together."""
+        size = max(BLOCK // max(n_frames * self.d, 1), 1)
+        return [slice(first, first + size) for first in range(0, self.n_columns, size)]
+
     def log_density(self, window: Window, **parameters: Any) -> torch.Tensor:
         (X, seen), columns = self.filled(window), []
-        for means, covs, dofs in zip(*parameters.values(), strict=True):
-            errors = (X - means) * ((dofs * covs).rsqrt() * (1 if seen is None else seen))
-            factors = torch.addcmul(X.new_ones(()), errors, errors)
+        for block in self._blocks(len(X)):
+            means, covs, dofs = (value[block, :, None] for value in parameters.values())
+            errors = (X.T - means) * ((dofs * covs).rsqrt() * (1 if seen is None else seen.T))
+            factors = torch.addcmul(X.new_ones(()), errors, errors)  # (columns, features, frames)
             logs = factors.prod(dim=1).log()  # one log a frame, unless the product overflows
             logs = logs if logs.sum().isfinite() else factors.log().sum(dim=1)
             constants = ((dofs + 1) / 2).lgamma() - (dofs / 2).lgamma() - (math.pi * dofs * covs).log() / 2
-            columns.append((constants.sum() if seen is None else seen @ constants) - (dofs + 1) / 2 * logs)
-        return torch.stack(columns).T
+            constant = constants.sum(dim=1) if seen is None else constants[:, :, 0] @ seen.T
+            columns.append(constant - (dofs[:, 0] + 1) / 2 * logs)
+        return torch.cat(columns).T
 
     def cdf(self, x: Float64Array) -> tails.Tails:
         dofs, t = self.dofs, (x - self.means) / np.sqrt(self.covs)
@@ -70,12 +79,16 @@ class StudentTs(InTorch, DiagonalNormals):
         X, added = np.array(frames.values.T, FLOAT64, order="C"), np.empty((self.n_columns, self.d, 4))
         seen = ~np.isnan(X)
         X[~seen] = 0
-        for k, own in enumerate(np.array(weights[:, : self.n_columns].T, order="C")):
-            offsets, counts = X - self.means[k, :, None], seen * own
-            trust = counts * (self.dofs[k] + 1) / (self.dofs[k] + offsets**2 / self.covs[k, :, None])
-            added[k].T[:] = [
-                part.sum(axis=1) for part in (trust, trust * offsets, trust * offsets**2, counts)
-            ]
+        by_column = np.array(weights[:, : self.n_columns].T, order="C")
+        for k in self._blocks(len(frames)):
+            offsets, counts, dofs = (
+                X - self.means[k, :, None],
+                seen * by_column[k, None],
+                self.dofs[k, :, None],
+            )
+            trust = counts * (dofs + 1) / (dofs + offsets**2 / self.covs[k, :, None])
+            parts = trust, trust * offsets, trust * offsets**2, counts
+            added[k] = np.stack([part.sum(axis=2) for part in parts], axis=2)
         return Moments(self.means, added if sums is None else added + sums.sums)
 
     def statistics(self, sums: Moments, dtype: np.dtype) -> Moments:
