@@ -12,8 +12,7 @@ from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.training.convergence import History, Stopping
 from thmm_ext.training.effort import AUTO, PRECISE, Effort
 from thmm_ext.training.em import Fit, run_em
-from thmm_ext.training.search import explorer_of
-from thmm_ext.training.sources import InMemory, Source, count_frames, unweighted
+from thmm_ext.training.sources import InMemory, Source, count_frames, in_float64, unweighted
 from thmm_ext.training.trainable import Trainable
 
 SEARCH_FRAMES = 10_000  # in the sample that a search runs on
@@ -49,7 +48,7 @@ class _Fitting:
         self.frames, self.weight = count_frames(source) if AUTO in effort else (0, 0.0)
         self.stopping = effort.stopping(self.frames, Coordinates(first).size if self.frames else 0)
         if self.stopping.gain == PRECISE and isinstance(source, InMemory):  # float32 would hide such gains
-            source = InMemory(_in_float64(source.batch))
+            source = in_float64(source, first.n_features)
         self.source, self.first = source, first.relaxed(source) if effort.thorough else first
 
     def run(self, rng: np.random.Generator) -> Fitted:
@@ -128,20 +127,16 @@ def _shortfall(history: History) -> list[str]:
     ]
 
 
-def _in_float64(batch: Batch) -> Batch:
-    return replace(batch, frames=batch.frames.astype(FLOAT64, copy=False))
-
-
 def _on_unweighted(function: Callable[[Batch], Any], record: Trainable, sample: Batch) -> Any:
     sample = unweighted(record.checked(sample), record.root.has("bounded"), SEARCH_FRAMES)
-    return function(_in_float64(sample))
+    return function(replace(sample, frames=sample.frames.astype(FLOAT64, copy=False)))
 
 
 def _searched(
     first: Trainable, given: Trainable, rng: np.random.Generator, weight: float, sample: Batch
 ) -> list[Any]:
     """The starts that deserve a run on all the data, whose frames have this weight; none without a search."""
-    explorer = explorer_of(first, given, sample, rng)
+    explorer = first.explorer(given, sample, rng)
     if not (found := explorer.maxima(first)):
         return []
     if len(sample.frames) == weight:  # the sample is all of it
@@ -154,13 +149,13 @@ def _with_rare_states(
     first: Trainable, given: Trainable, rng: np.random.Generator, best: Trainable, whole: Batch
 ) -> Any:
     """The best so far, unless a state is better spent on frames that the search's sample lacked."""
-    return explorer_of(first, given, whole, rng).with_rare_states(best)
+    return first.explorer(given, whole, rng).with_rare_states(best)
 
 
 def _restarts(
     first: Trainable, given: Trainable, rng: np.random.Generator, count: int, sample: Batch
 ) -> list[Any]:
-    explorer = explorer_of(first, given, sample, rng)
+    explorer = first.explorer(given, sample, rng)
     return [explorer.restart() for _ in range(count)]
 
 

@@ -66,7 +66,7 @@ class Population(Generic[Record]):
 
 
 class Explorer(Generic[Record]):
-    """Proposes starts on a sample of the data. This one starts the model anew, with other random numbers."""
+    """Proposes starts on a sample of the data."""
 
     population: type[Population] = Population
     prefers_first = False  # whether the usual start's maximum wins a tie, as where states were told apart
@@ -77,10 +77,11 @@ class Explorer(Generic[Record]):
 
     def restart(self) -> Record:
         """One start, unlike the others."""
-        return self.given.started(self.source, self.rng)
+        raise NotImplementedError
 
     def restarts(self, count: int) -> Population[Record]:
-        return Population(self, [self.restart() for _ in range(count)])
+        """The first race of `search`."""
+        raise NotImplementedError
 
     def variations(self, best: Record, count: int) -> Population[Record] | None:
         """Starts that keep most of a maximum."""
@@ -102,10 +103,6 @@ class Explorer(Generic[Record]):
 class Maximum(NamedTuple, Generic[Record]):
     score: float  # its objective on the sample, less its handicap
     record: Record
-
-
-def explorer_of(first: Record, given: Record, sample: Batch, rng: np.random.Generator) -> Explorer[Record]:
-    return first.explorer(given, sample, rng) or Explorer(given, sample, rng)
 
 
 def search(explorer: Explorer[Record], first: Record) -> list[Maximum[Record]]:

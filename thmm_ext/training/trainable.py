@@ -66,8 +66,8 @@ class Trainable(Parameters):
         return True
 
     def explorer(self, given: Self, sample: Batch, rng: np.random.Generator) -> Any:
-        """The `Explorer` that proposes other starts than this record, which was started from `given`.
-        None is for the one that starts `given` anew each time."""
+        """The `Explorer` that proposes other starts than this record, which was started from `given`."""
+        raise NotImplementedError
 
     @property
     def has_chart(self) -> bool:

@@ -7,7 +7,6 @@ import numpy as np
 
 from thmm_ext.emissions.frames import Frames
 from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, FloatArray
-from thmm_ext.inference.hmm import recursions
 from thmm_ext.parameters.record import Node, Parameters
 
 NARROW = 2.0  # nats of entropy below the typical state's: a deviation of about a seventh
@@ -85,12 +84,10 @@ def handicaps(record: Any, values: FloatArray, logs: Float64Array, posteriors: F
 def _columns(record: Any, sample: Batch) -> tuple[Any, Float64Array, Float64Array]:
     """The emissions of every component, with their log densities and posteriors, (frames, columns, 1)."""
     network = record.decoding(components=True)
-    posteriors = recursions.smooth(
-        network.chain, network.densities(sample, FLOAT64), sample.offsets
-    ).occupancy
+    posteriors = network.posteriors(sample, by_state=False)
     logs = network.emissions.evaluate(Frames.of(sample), FLOAT64, 0)[:, : posteriors.shape[1]]
     n = posteriors.shape[1] if network.has_components else record.n_states
-    return network.emissions, *by_state(n, logs[..., None], np.nan_to_num(posteriors)[..., None])
+    return network.emissions, *by_state(n, logs[..., None], posteriors[..., None])
 
 
 def by_state(n: int, logs: Float64Array, posteriors: Float64Array) -> tuple[Float64Array, Float64Array]:

@@ -9,7 +9,6 @@ from thmm_ext.emissions.emission_set import Mixtures
 from thmm_ext.emissions.families.normal.regression import Regressions
 from thmm_ext.emissions.group import widened
 from thmm_ext.inference.batch import FLOAT64, Batch, Float64Array, IndexArray
-from thmm_ext.inference.hmm import recursions
 from thmm_ext.models.markov.population import SideBySide, fits_side_by_side
 from thmm_ext.models.markov.proposals import Guesses, Proposer
 from thmm_ext.parameters.record import Node
@@ -108,7 +107,7 @@ class ChainExplorer(Explorer[Any]):
         return self._population(self.proposer.varied(self._posteriors(best), count))
 
     def with_rare_states(self, best: Any) -> Any:
-        """Each state in turn gives up its frames, and takes those that are far less likely than is usual."""
+        """A state that can be spared gives up its frames, and takes those that are far less likely than is usual."""
         if self.in_turn or best.n_states == 1:
             return best
         network = best.decoding()
@@ -121,11 +120,7 @@ class ChainExplorer(Explorer[Any]):
         return fits[int(np.argmax(scores))].parameters
 
     def _posteriors(self, record: Any) -> Float64Array:
-        network, sample = record.decoding(), self.sample
-        densities = network.densities(sample, FLOAT64)
-        return np.nan_to_num(
-            recursions.smooth(network.chain, densities, sample.offsets, None, network.by_state).occupancy
-        )
+        return record.decoding().posteriors(self.sample)
 
     def _population(self, guesses: Guesses) -> Population[Any]:
         if self.population is not self.SIDE_BY_SIDE:

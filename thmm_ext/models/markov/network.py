@@ -67,6 +67,11 @@ class Network:
             return np.einsum("tjk->tj", values.reshape(len(values), len(self.firsts), -1))  # the quickest way
         return add.reduceat(values, self.firsts, axis=1)
 
+    def posteriors(self, sample: Batch, by_state: bool = True) -> Float64Array:
+        """(frames, states), or else substates, for judging a fit. A sequence that is impossible raises no error."""
+        densities, keep = self.densities(sample, FLOAT64), self.by_state if by_state else np.asarray
+        return np.nan_to_num(recursions.smooth(self.chain, densities, sample.offsets, None, keep).occupancy)
+
     def require_possible(self, scores: Float64Array, batch: Batch, given: FloatArray | None = None) -> None:
         """Raise an error that names the first sequence that no path explains, and the frame where it fails."""
         if (scores[0] if len(scores) == 1 else scores.min()) > -np.inf:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from thmm_ext.inference.batch import FLOAT64, Batch, IndexArray
-from thmm_ext.inference.hmm import recursions
+from thmm_ext.inference.batch import Batch, IndexArray
 from thmm_ext.parameters.record import Node, Parameters
 from thmm_ext.training.clustering import traits_of
 
@@ -64,11 +63,7 @@ def _form(given: Parameters, node: Node, uses: Counter[int]) -> Any:
 
 def stable_order(record: Any, sets: list[list[int]], sample: Batch) -> IndexArray:
     """For each place, the state that should take it. States with no frames go last."""
-    network = record.decoding()
-    densities = network.densities(sample, FLOAT64)
-    weights = np.nan_to_num(
-        recursions.smooth(network.chain, densities, sample.offsets, None, network.by_state).occupancy
-    )
+    weights = record.decoding().posteriors(sample)
     seen = ~np.isnan(frames := traits_of(record.root.parts, sample).frames)
     values = np.where(seen, frames - np.nan_to_num(frames).sum(axis=0) / np.maximum(seen.sum(axis=0), 1), 0)
     values /= np.where(values.any(axis=0), np.abs(values).mean(axis=0), 1)

@@ -15,11 +15,10 @@ from thmm_ext.parameters.coordinates import Coordinates
 from thmm_ext.parameters.probabilities import TRACE
 from thmm_ext.parameters.record import Node, Parameters
 from thmm_ext.parameters.update import Rows, Update
-from thmm_ext.training.acceleration import extrapolated, next_longest, step_length
+from thmm_ext.training.acceleration import GROWTH, extrapolated, next_longest, step_length
 from thmm_ext.training.convergence import gain_left, gain_ratio
 from thmm_ext.training.search import Population
 
-FIRST_LONGEST = 4.0
 SLOWEST = 0.95  # the most that the ratio of two gains is trusted to be so early
 MOST_STATES = 16  # beyond this, one chain fills the vector lanes itself
 
@@ -88,7 +87,7 @@ class SideBySide(Population[Any]):
 
     def advance(self, iterations: int) -> tuple[Float64Array, Float64Array]:
         """Three steps of EM and an extrapolation, in turn. A member that this lowers goes back."""
-        longest, objectives, path = np.full(self.count, FIRST_LONGEST), list[Float64Array](), list[Any]()
+        longest, objectives, path = np.full(self.count, GROWTH), list[Float64Array](), list[Any]()
         with np.errstate(all="ignore"):
             for cycle in range(iterations // 4 + 1):
                 stop_if_interrupted()
